@@ -1,0 +1,3 @@
+from adapter_hub.cli import main
+
+main()

@@ -1,0 +1,97 @@
+"""What an adapter's tensors are, and what a base offers them."""
+
+from dataclasses import dataclass
+from typing import Literal, Protocol
+
+from msgspec import Struct
+
+Role = Literal[
+    "a",  # [rank, in]; for an embedding, [rank, vocab]
+    "b",  # [out, rank]
+    "bias",  # [out], from lora_bias
+    "magnitude",  # [out], from DoRA
+    "table",  # [vocab, hidden], replacing the base's table, and so a tied head too
+    "own_table",  # [vocab, hidden], a trained copy for this module alone
+    "rows",  # [tokens, hidden], replacing single rows
+]
+
+_LEADING_WRAPPERS = {"base_model", "model", "module", "language_model"}
+_WRAPPERS = {"_orig_mod", "_fsdp_wrapped_module", "_checkpoint_wrapped_module"}
+
+
+def module_stem(path: str) -> str:
+    """A module's path without the prefixes that trainers wrap it in: `layers.0.mlp.up_proj`."""
+    parts = [part for part in path.split(".") if part not in _WRAPPERS]
+    while len(parts) > 1 and parts[0] in _LEADING_WRAPPERS:
+        del parts[0]
+    return ".".join(parts)
+
+
+class TensorRef(Struct, frozen=True):
+    key: str
+    dtype: str
+    shape: tuple[int, ...]
+    start: int
+    end: int
+
+
+class AdaptedModule(Struct):
+    tensors: dict[Role, TensorRef]
+    rank: int = 0
+    scale: float = 1.0
+    token_ids: tuple[int, ...] = ()
+
+
+class Manifest(Struct, frozen=True):
+    modules: dict[str, AdaptedModule]  # by stem
+    tensor_count: int
+    ties_tables: bool
+
+
+@dataclass(frozen=True)
+class AdapterData:
+    manifest: Manifest
+    buffer: bytearray  # the whole safetensors file
+
+
+class AdapterHandle(Protocol):
+    """A claim on one adapter's weights, which stay readable for as long as it is held."""
+
+    @property
+    def digest(self) -> str: ...
+
+    @property
+    def size(self) -> int: ...
+
+    def read(self) -> AdapterData: ...
+
+
+class BaseModule(Struct, frozen=True):
+    path: str
+    inputs: int
+    outputs: int
+
+
+class BaseInfo(Struct, frozen=True):
+    name: str  # the hub id or folder that was loaded
+    requested: str  # what the user typed
+    loader: str
+    device: str
+    dtype: str
+    quant: str
+    precision: str
+    runner: str
+    context: int
+    modules: dict[str, BaseModule]  # by stem
+    embedding: str
+    head: str
+    tied: bool
+    end_ids: tuple[int, ...]
+
+    @property
+    def vocab(self) -> int:
+        return self.modules[self.embedding].inputs
+
+    @property
+    def width(self) -> int:
+        return self.modules[self.embedding].outputs

@@ -1,0 +1,124 @@
+"""The token-level job that every dialect becomes, and what comes back from it."""
+
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass, field
+from typing import Literal, Protocol
+
+from msgspec import Struct
+
+from adapter_hub.core.adapters import AdapterHandle, BaseInfo
+from adapter_hub.errors import HubError
+
+
+@dataclass(frozen=True)
+class Sampling:
+    temperature: float = 0.0
+    top_p: float = 1.0
+    top_k: int = 0
+    min_p: float = 0.0
+    presence_penalty: float = 0.0
+    frequency_penalty: float = 0.0
+    repetition_penalty: float = 1.0
+    logit_bias: dict[int, float] = field(default_factory=dict)
+    seed: int = 0
+
+
+class Constraint(Protocol):
+    def allowed(self) -> bytes:
+        """One bit for each token id, lowest bit first."""
+
+    def advance(self, token: int) -> None: ...
+
+
+class Grammar(Protocol):
+    def start(self) -> Constraint: ...
+
+
+@dataclass(frozen=True)
+class Job:
+    prompt: list[int]
+    max_tokens: int
+    adapter: AdapterHandle | None = None
+    sampling: Sampling = field(default_factory=Sampling)
+    end_ids: frozenset[int] = frozenset()
+    vocab_limit: int | None = None  # ids from here on mean nothing to this model's tokenizer
+    top_logprobs: int | None = None  # None asks for no log-probabilities at all
+    watch_ids: Sequence[int] = ()  # report these ids' log-probabilities at each generated token
+    score_from: int | None = None  # score the prompt's tokens from this position, at least 1
+    grammar: Grammar | None = None
+    use_cache: bool = True
+    background: bool = False
+
+    @property
+    def digest(self) -> str | None:
+        return self.adapter.digest if self.adapter else None
+
+
+@dataclass(slots=True)
+class Token:
+    """Log-probabilities are the model's own: before temperature, penalties, biases and grammars."""
+
+    id: int
+    logprob: float = 0.0
+    top: Sequence[tuple[int, float]] = ()
+    watched: Sequence[float] = ()
+
+
+FinishReason = Literal["stop", "length", "cancelled", "error"]
+
+
+@dataclass(slots=True)
+class Progress:
+    """What one step added to a job. The last one, and only that, has a `finish`."""
+
+    tokens: Sequence[Token] = ()
+    scores: Sequence[Token] = ()
+    cached: int = 0
+    queued: float = 0.0  # seconds before its first step
+    finish: FinishReason | None = None
+    error: HubError | None = None
+
+
+Sink = Callable[[Progress], None]
+Cancel = Callable[[], None]
+
+
+class EngineStats(Struct):
+    running: int = 0
+    waiting: int = 0
+    steps: int = 0
+    step_sequences: int = 0
+    prompt_tokens: int = 0
+    cached_tokens: int = 0
+    generated_tokens: int = 0
+    drafted_tokens: int = 0
+    accepted_tokens: int = 0
+    preemptions: int = 0
+    adapter_loads: int = 0
+    adapter_bytes: int = 0
+    kv_used_bytes: int = 0
+    kv_cached_bytes: int = 0
+    kv_total_bytes: int = 0
+    resident: list[str] = []
+
+
+class Backend(Protocol):
+    """Runs jobs on one base: an engine in this process, or replicas of one elsewhere."""
+
+    @property
+    def info(self) -> BaseInfo: ...
+
+    @property
+    def failure(self) -> str | None: ...
+
+    def submit(self, job: Job, sink: Sink) -> Cancel:
+        """Never blocks. `sink` may be called on any thread."""
+
+    def pin(self, adapters: Sequence[AdapterHandle]) -> None:
+        """Keep exactly these adapters pinned to the device."""
+
+    def forget(self, digest: str) -> None: ...
+
+    def stats(self) -> EngineStats: ...
+
+    def close(self) -> None: ...

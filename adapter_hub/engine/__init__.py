@@ -1,0 +1,1 @@
+"""The device thread and its bookkeeping. No tensors, text or SQL."""

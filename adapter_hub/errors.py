@@ -1,0 +1,113 @@
+"""Errors with stable codes. Each message names the cause and the cure."""
+
+
+class HubError(Exception):
+    status = 500
+    code = "internal_error"
+
+    def __init__(self, message: str, param: str | None = None) -> None:
+        super().__init__(message, param)
+        self.message = message
+        self.param = param
+
+    def __str__(self) -> str:
+        return self.message
+
+
+class StartupError(HubError):
+    code = "startup_failed"
+
+
+class BadRequest(HubError):
+    status = 400
+    code = "invalid_request"
+
+
+class Unsupported(BadRequest):
+    code = "unsupported_parameter"
+
+
+class ContextExceeded(BadRequest):
+    code = "context_length_exceeded"
+
+
+class LimitExceeded(BadRequest):
+    code = "limit_exceeded"
+
+
+class GrammarFailed(BadRequest):
+    code = "grammar_failed"
+
+
+class BadDataset(BadRequest):
+    code = "invalid_dataset"
+
+
+class Unauthorized(HubError):
+    status = 401
+    code = "invalid_api_key"
+
+
+class Forbidden(HubError):
+    status = 403
+    code = "forbidden"
+
+
+class NotFound(HubError):
+    status = 404
+    code = "not_found"
+
+
+class ModelNotFound(NotFound):
+    code = "model_not_found"
+
+
+class Conflict(HubError):
+    status = 409
+    code = "conflict"
+
+
+class AdapterDamaged(Conflict):
+    code = "adapter_damaged"
+
+
+class TooLarge(HubError):
+    status = 413
+    code = "too_large"
+
+
+class AdapterRefused(HubError):
+    status = 422
+    code = "adapter_refused"
+
+
+class AdapterMismatch(AdapterRefused):
+    code = "adapter_mismatch"
+
+
+class QueueFull(HubError):
+    status = 429
+    code = "queue_full"
+
+
+class ClientLeft(HubError):
+    status = 499
+    code = "client_left"
+
+
+class NonFiniteLogits(HubError):
+    code = "non_finite_logits"
+
+
+class Unavailable(HubError):
+    status = 503
+    code = "unavailable"
+
+
+class OutOfMemory(Unavailable):
+    code = "out_of_memory"
+
+
+class DiskFull(HubError):
+    status = 507
+    code = "disk_full"

@@ -1,0 +1,118 @@
+"""Which models the packed runner takes, and their parts."""
+
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from adapter_hub.model.weights import Weight, weight_of
+
+PROJECTIONS = (
+    *("self_attn.q_proj", "self_attn.k_proj", "self_attn.v_proj", "self_attn.o_proj"),
+    *("mlp.gate_proj", "mlp.up_proj", "mlp.down_proj"),
+)
+_FAMILIES = ("llama", "mistral", "qwen2", "qwen3")
+_FIXED_ROPES = ("default", "linear", "llama3", "yarn")  # the others change with a sequence's length
+_LINEARS = ("Linear", "Linear4bit")
+
+
+def projection_index(stem: str) -> tuple[int, int]:
+    _, layer, projection = stem.split(".", 2)
+    return int(layer), PROJECTIONS.index(projection)
+
+
+@dataclass(frozen=True)
+class Architecture:
+    layers: int
+    hidden: int
+    inner: int
+    heads: int
+    kv_heads: int
+    head_dim: int
+    epsilon: float
+    frequencies: Tensor  # [head_dim / 2]
+    rope_scale: float
+
+    @property
+    def kv_values(self) -> int:
+        """Numbers stored for each token."""
+        return 2 * self.layers * self.kv_heads * self.head_dim
+
+    @property
+    def shapes(self) -> list[tuple[int, int]]:
+        """(outputs, inputs) of each of PROJECTIONS."""
+        q, kv, hidden, inner = self.heads * self.head_dim, self.kv_heads * self.head_dim, self.hidden, self.inner
+        return [(q, hidden), (kv, hidden), (kv, hidden), (hidden, q), (inner, hidden), (inner, hidden), (hidden, inner)]
+
+
+@dataclass
+class LayerWeights:
+    modules: list[nn.Module]
+    weights: list[Weight]
+    biases: list[Tensor | None]
+    attention_norm: Tensor
+    mlp_norm: Tensor
+    q_norm: Tensor | None
+    k_norm: Tensor | None
+
+
+@dataclass
+class DecoderWeights:
+    layers: list[LayerWeights]
+    norm: Tensor
+    head: Weight
+
+
+def why_not_packed(model: Any, context: int) -> str | None:
+    config = model.config
+    if config.model_type not in _FAMILIES:
+        return f"its architecture is {config.model_type}"
+    if config.hidden_act != "silu":
+        return f"its activation is {config.hidden_act}"
+    rope = config.rope_parameters
+    if rope.get("rope_type", "default") not in _FIXED_ROPES or rope.get("partial_rotary_factor", 1) != 1:
+        return f"its RoPE is {rope}"
+    window = getattr(config, "sliding_window", None)
+    layer_types = getattr(config, "layer_types", None)
+    if window and window < context and (not layer_types or "sliding_attention" in layer_types):
+        return f"its attention window of {window} is shorter than the context (see --max-seq)"
+    kinds = {type(layer.get_submodule(name)).__name__ for layer in model.model.layers for name in PROJECTIONS}
+    if not kinds.issubset(_LINEARS):
+        return f"its projections are {', '.join(sorted(kinds))}"
+    return None
+
+
+def read_architecture(config: Any) -> Architecture:
+    from transformers.modeling_rope_utils import ROPE_INIT_FUNCTIONS
+
+    head_dim = getattr(config, "head_dim", None) or config.hidden_size // config.num_attention_heads
+    rope = config.rope_parameters
+    if rope.get("rope_type", "default") == "default":
+        frequencies, scale = 1.0 / rope["rope_theta"] ** (torch.arange(0, head_dim, 2).float() / head_dim), 1.0
+    else:
+        frequencies, scale = ROPE_INIT_FUNCTIONS[rope["rope_type"]](config, "cpu")
+    return Architecture(
+        *(config.num_hidden_layers, config.hidden_size, config.intermediate_size),
+        *(config.num_attention_heads, config.num_key_value_heads, head_dim),
+        *(config.rms_norm_eps, frequencies.float(), float(scale)),
+    )
+
+
+def _read_layer(layer: Any) -> LayerWeights:
+    modules = [layer.get_submodule(name) for name in PROJECTIONS]
+    q_norm, k_norm = (getattr(layer.self_attn, name, None) for name in ("q_norm", "k_norm"))
+    return LayerWeights(
+        modules,
+        [weight_of(module) for module in modules],
+        [None if module.bias is None else module.bias.data for module in modules],
+        layer.input_layernorm.weight.data,
+        layer.post_attention_layernorm.weight.data,
+        q_norm and q_norm.weight.data,
+        k_norm and k_norm.weight.data,
+    )
+
+
+def read_weights(model: Any) -> DecoderWeights:
+    layers = [_read_layer(layer) for layer in model.model.layers]
+    return DecoderWeights(layers, model.model.norm.weight.data, weight_of(model.get_output_embeddings()))

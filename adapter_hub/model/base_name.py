@@ -1,0 +1,65 @@
+"""What `--base` means. Imports nothing heavy, so that a typing mistake is reported at once."""
+
+import difflib
+import importlib.util
+import runpy
+from pathlib import Path
+
+from huggingface_hub import hf_hub_download
+
+from adapter_hub.errors import StartupError
+
+
+def has_unsloth() -> bool:
+    return importlib.util.find_spec("unsloth") is not None
+
+
+def _unsloth_repositories(quantized: bool) -> dict[str, str]:
+    """Bare lower-case names to repositories, from Unsloth's table, read without running its patches."""
+    spec = importlib.util.find_spec("unsloth")
+    if spec is None or spec.origin is None:
+        return {}
+    tables = runpy.run_path(str(Path(spec.origin).parent / "models" / "mapper.py"))
+    four_bit: dict[str, str] = tables["FLOAT_TO_INT_MAPPER"]
+    spelled = {name.lower(): name for name in sorted(tables["INT_TO_FLOAT_MAPPER"], reverse=True)}
+    repositories = {name.rpartition("/")[2]: repository for name, repository in spelled.items()}
+    for name, repository in four_bit.items():
+        if name != name.lower() or name.rpartition("/")[2] not in repositories:
+            chosen = spelled.get(repository.lower(), repository) if quantized else name
+            repositories[name.rpartition("/")[2].lower()] = chosen
+    return repositories
+
+
+def resolve_base(given: str, quant: str) -> str:
+    folder = Path(given).expanduser()
+    if folder.is_dir():
+        return str(folder.resolve())
+    if folder.is_absolute() or given.startswith(".") or given.count("/") > 1:
+        raise StartupError(f"There is no folder at {given}. --base takes a model folder, a hub id or a bare name.")
+    if "/" in given:
+        return given
+    known = _unsloth_repositories(quant == "nf4")
+    if not known:
+        return f"unsloth/{given}" + ("-bnb-4bit" if quant == "nf4" and not given.endswith("4bit") else "")
+    if given.lower() in known:
+        return known[given.lower()]
+    near = difflib.get_close_matches(given.lower(), known, n=3)
+    hint = f" Did you mean {', '.join(near)}?" if near else ""
+    raise StartupError(f"{given} is not a folder or a model name that Unsloth knows.{hint} A hub id is owner/name.")
+
+
+def check_base_exists(name: str) -> None:
+    folder = Path(name)
+    if folder.is_dir():
+        if (folder / "adapter_config.json").exists():
+            raise StartupError(f"{name} is an adapter. Give its base as --base, and add: --adapter NAME={name}")
+        if not (folder / "config.json").exists():
+            raise StartupError(f"{name} has no config.json. --base needs a folder saved by save_pretrained.")
+        return
+    try:
+        hf_hub_download(name, "config.json")
+    except Exception as error:
+        raise StartupError(
+            f"The base {name} could not be fetched ({str(error).splitlines()[0]}). "
+            "Check the name and the network; for a gated or private model, run: hf auth login"
+        ) from error

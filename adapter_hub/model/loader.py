@@ -1,0 +1,126 @@
+"""Loads the base with Unsloth or transformers, and checks that what came back is what was asked for."""
+
+import atexit
+import contextlib
+import os
+import shutil
+import sys
+import tempfile
+from dataclasses import dataclass
+from typing import Any
+
+import psutil
+import torch
+
+from adapter_hub.errors import StartupError
+from adapter_hub.settings import GIB
+
+
+@dataclass(frozen=True)
+class LoadPlan:
+    name: str
+    loader: str
+    device: torch.device
+    dtype: torch.dtype
+    quant: str
+    max_seq: int | None = None
+
+
+def import_unsloth() -> Any:
+    """Unsloth patches transformers as it is imported, so this must come first."""
+    os.environ["UNSLOTH_DISABLE_STATISTICS"] = "1"
+    os.environ["UNSLOTH_COMPILE_DISABLE"] = "1"
+    if "UNSLOTH_COMPILE_LOCATION" not in os.environ:
+        os.environ["UNSLOTH_COMPILE_LOCATION"] = folder = tempfile.mkdtemp(prefix="adapter-hub-")
+        atexit.register(shutil.rmtree, folder, ignore_errors=True)
+    try:
+        with contextlib.redirect_stdout(sys.stderr):
+            import unsloth
+    except Exception as error:
+        raise StartupError(f"Unsloth cannot be imported ({error}). Use --loader transformers.") from error
+    return unsloth
+
+
+def free_memory(device: torch.device) -> int:
+    if device.type == "cuda":
+        torch.cuda.empty_cache()
+        return torch.cuda.mem_get_info(device)[0]
+    return psutil.virtual_memory().available
+
+
+def _check_memory(config: Any, plan: LoadPlan, four_bit: bool) -> None:
+    """On a CPU the system would kill the process without a word, so estimate first."""
+    from transformers import AutoModelForCausalLM
+
+    with torch.device("meta"):
+        skeleton = AutoModelForCausalLM.from_config(config)
+    weights = sum(parameter.numel() for parameter in skeleton.parameters())
+    table = skeleton.get_input_embeddings().weight.numel()
+    needed = table * plan.dtype.itemsize + (weights - table) * (0.5 if four_bit else plan.dtype.itemsize)
+    if needed > (free := free_memory(plan.device)):
+        cure = "choose a smaller base" if four_bit else "use --quant nf4"
+        raise StartupError(
+            f"{plan.name} needs at least {needed / GIB:.1f} GiB on {plan.device}, and {free / GIB:.1f} GiB "
+            f"is free. Free some memory, or {cure}."
+        )
+
+
+def _load_with_unsloth(plan: LoadPlan, four_bit: bool) -> Any:
+    with contextlib.redirect_stdout(sys.stderr):
+        model, _ = import_unsloth().FastModel.from_pretrained(
+            plan.name,
+            dtype=plan.dtype,
+            load_in_4bit=four_bit,
+            device_map={"": str(plan.device)},
+            use_exact_model_name=True,
+            use_gradient_checkpointing=False,
+            offload_embedding=False,
+            fix_tokenizer=False,
+            **({"max_seq_length": plan.max_seq} if plan.max_seq else {}),
+        )
+    return model
+
+
+def load_with_transformers(plan: LoadPlan, quantize: bool) -> Any:
+    from transformers import AutoModelForCausalLM, BitsAndBytesConfig
+
+    options = {}
+    if quantize:  # as Unsloth quantizes, so that both loaders hold the same weights
+        options["quantization_config"] = BitsAndBytesConfig(
+            load_in_4bit=True,
+            bnb_4bit_quant_type="nf4",
+            bnb_4bit_use_double_quant=True,
+            bnb_4bit_compute_dtype=plan.dtype,
+        )
+    return AutoModelForCausalLM.from_pretrained(
+        plan.name, dtype=plan.dtype, device_map={"": str(plan.device)}, trust_remote_code=False, **options
+    )
+
+
+def load_base(plan: LoadPlan) -> tuple[Any, str]:
+    """Returns the model, and its quantization: `nf4`, `none`, or the checkpoint's own method."""
+    if plan.loader == "unsloth":
+        import_unsloth()
+    from transformers import AutoConfig
+
+    config = AutoConfig.from_pretrained(plan.name, trust_remote_code=False)
+    saved = getattr(config, "quantization_config", None) or {}
+    method = "nf4" if saved.get("load_in_4bit") else saved.get("quant_method")
+    if method == "nf4" and plan.quant == "none":
+        raise StartupError(f"{plan.name} is stored in 4 bits. Drop --quant none, or name its 16-bit original.")
+    quant = method or plan.quant
+    _check_memory(config, plan, quant != "none")
+    if plan.loader == "unsloth":
+        model = _load_with_unsloth(plan, quant == "nf4")
+    else:
+        model = load_with_transformers(plan, quant == "nf4" and not method)
+
+    four_bit = [module for module in model.modules() if type(module).__name__ == "Linear4bit"]
+    if bool(four_bit) != (quant == "nf4"):
+        raise StartupError(
+            f"{plan.loader} did not load {plan.name} with --quant {quant}. "
+            "Check that bitsandbytes works on this device, or choose another --loader or --quant."
+        )
+    for module in four_bit:
+        module.support_avx512bf16_for_cpu = False  # it would repack these weights in place; see weights.Linear
+    return model.eval().requires_grad_(False), quant

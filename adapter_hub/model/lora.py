@@ -1,0 +1,104 @@
+"""An adapter's tensors, and the plain arithmetic that applies them."""
+
+from dataclasses import dataclass
+
+import torch
+from torch import Tensor
+
+from adapter_hub.core.adapters import AdapterData, BaseInfo, Role, TensorRef
+
+_DTYPES = {"F64": torch.float64, "F32": torch.float32, "F16": torch.float16, "BF16": torch.bfloat16}
+
+
+@dataclass
+class Lora:
+    a: Tensor  # [rank, in]
+    b: Tensor  # [out, rank]
+    scale: float
+    bias: Tensor | None = None
+    magnitude: Tensor | None = None
+
+    @property
+    def rank(self) -> int:
+        return self.a.shape[0]
+
+    @property
+    def scaled_bias(self) -> Tensor | None:
+        return None if self.bias is None else self.bias.float() * self.scale
+
+    def gain(self, base: Tensor) -> Tensor:
+        """DoRA's magnitude / |W + scale * B @ A| for each output.  base: [out, in], float32."""
+        assert self.magnitude is not None
+        adapted = torch.addmm(base, self.b.to(base), self.a.to(base), alpha=self.scale)
+        return self.magnitude.to(base) / adapted.norm(dim=1)
+
+
+class AppliedLora:
+    """y = gain * (y - b0 + scale * (x @ A.T @ B.T + bias)) + b0, where y includes the base's bias b0."""
+
+    def __init__(self, lora: Lora, device: torch.device, base: Tensor | None) -> None:
+        self.a = lora.a.to(device, torch.float32, copy=True)
+        self.b = lora.b.to(device, torch.float32) * lora.scale
+        self.bias = None if lora.scaled_bias is None else lora.scaled_bias.to(device)
+        self.gain = None if base is None else lora.gain(base)
+
+    @property
+    def size(self) -> int:
+        return self.a.nbytes + self.b.nbytes
+
+    def expand(self, y: Tensor, shrunk: Tensor, base_bias: Tensor | None = None) -> Tensor:
+        adapted = y.float() + torch.nn.functional.linear(shrunk, self.b, self.bias)
+        if self.gain is not None:
+            adapted = adapted * self.gain if base_bias is None else (adapted - base_bias) * self.gain + base_bias
+        return adapted.to(y.dtype)
+
+    def __call__(self, y: Tensor, x: Tensor, base_bias: Tensor | None = None) -> Tensor:
+        return self.expand(y, x.float() @ self.a.T, base_bias)
+
+
+@dataclass
+class TableEdits:
+    """What an adapter does to the embedding table or the output head."""
+
+    lora: Lora | None = None
+    table: Tensor | None = None
+    token_ids: tuple[int, ...] = ()
+    rows: Tensor | None = None
+
+    def __bool__(self) -> bool:
+        return any(part is not None for part in (self.lora, self.table, self.rows))
+
+
+@dataclass
+class AdapterWeights:
+    projections: dict[str, Lora]  # by stem
+    embedding: TableEdits
+    head: TableEdits
+
+
+def _view(data: AdapterData, ref: TensorRef) -> Tensor:
+    dtype = _DTYPES[ref.dtype]
+    count = (ref.end - ref.start) // dtype.itemsize
+    return torch.frombuffer(data.buffer, dtype=dtype, count=count, offset=ref.start).view(ref.shape)
+
+
+def read_adapter(data: AdapterData, base: BaseInfo) -> AdapterWeights:
+    loras: dict[str, Lora] = {}
+    tensors: dict[str, dict[Role, Tensor]] = {base.embedding: {}, base.head: {}}
+    for stem, module in data.manifest.modules.items():
+        found = tensors[stem] = {role: _view(data, ref) for role, ref in module.tensors.items()}
+        if "a" in found:
+            loras[stem] = Lora(found["a"], found["b"], module.scale, found.get("bias"), found.get("magnitude"))
+
+    def edits(stem: str, twin: str) -> TableEdits:
+        own, shared = tensors[stem], tensors[twin] if base.tied else {}
+        tied_copy = shared.get("own_table") if data.manifest.ties_tables else None
+        tables = (own.get("own_table"), tied_copy, own.get("table"), shared.get("table"))
+        edited = TableEdits(loras.pop(stem, None), next((table for table in tables if table is not None), None))
+        rows_from = stem if "rows" in own else twin if "rows" in shared and stem == base.head else None
+        if rows_from:
+            edited.token_ids, edited.rows = data.manifest.modules[rows_from].token_ids, tensors[rows_from]["rows"]
+        return edited
+
+    embedding, head = edits(base.embedding, base.head), edits(base.head, base.embedding)
+    return AdapterWeights(loras, embedding, head)

@@ -1,0 +1,78 @@
+/* The few operations that differ between AVX-512 and AVX2. Everything else is written on `vec`. */
+#include <immintrin.h>
+#include <stdint.h>
+
+#ifdef __AVX512F__
+#define LANES 16
+#define PANEL_VECS 4
+#else
+#define LANES 8
+#define PANEL_VECS 2
+#endif
+
+#define INLINE static inline __attribute__((always_inline))
+#define UNROLL _Pragma("GCC unroll 16")
+
+typedef float vec __attribute__((vector_size(LANES * 4), aligned(4), may_alias));
+typedef int32_t ivec __attribute__((vector_size(LANES * 4), aligned(4), may_alias));
+
+#ifdef __AVX512F__
+INLINE vec splat(float x) { return _mm512_set1_ps(x); }
+INLINE vec fmadd(vec a, vec b, vec c) { return _mm512_fmadd_ps(a, b, c); }
+INLINE vec larger(vec a, vec b) { return _mm512_max_ps(a, b); } /* b where either is NaN */
+INLINE vec smaller(vec a, vec b) { return _mm512_min_ps(a, b); }
+INLINE vec load_f16(const void *p) { return _mm512_cvtph_ps(_mm256_loadu_si256(p)); }
+INLINE vec load_bf16(const void *p) {
+    return (vec)_mm512_slli_epi32(_mm512_cvtepu16_epi32(_mm256_loadu_si256(p)), 16);
+}
+INLINE void store_f16(void *p, vec v) { _mm256_storeu_si256(p, _mm512_cvtps_ph(v, 0)); }
+/* code[low four bits of each lane] */
+INLINE vec look_up(const float *code, ivec bits) {
+    return _mm512_permutexvar_ps((__m512i)bits, _mm512_loadu_ps(code));
+}
+#else
+INLINE vec splat(float x) { return _mm256_set1_ps(x); }
+INLINE vec fmadd(vec a, vec b, vec c) { return _mm256_fmadd_ps(a, b, c); }
+INLINE vec larger(vec a, vec b) { return _mm256_max_ps(a, b); }
+INLINE vec smaller(vec a, vec b) { return _mm256_min_ps(a, b); }
+INLINE vec load_f16(const void *p) { return _mm256_cvtph_ps(_mm_loadu_si128(p)); }
+INLINE vec load_bf16(const void *p) {
+    return (vec)_mm256_slli_epi32(_mm256_cvtepu16_epi32(_mm_loadu_si128(p)), 16);
+}
+INLINE void store_f16(void *p, vec v) { _mm_storeu_si128(p, _mm256_cvtps_ph(v, 0)); }
+INLINE vec look_up(const float *code, ivec bits) {
+    __m256 low = _mm256_permutevar8x32_ps(_mm256_loadu_ps(code), (__m256i)bits);
+    __m256 high = _mm256_permutevar8x32_ps(_mm256_loadu_ps(code + 8), (__m256i)bits);
+    return _mm256_blendv_ps(low, high, (__m256)_mm256_slli_epi32((__m256i)bits, 28));
+}
+#endif
+
+INLINE vec load(const float *p) { return *(const vec *)p; }
+INLINE void store(float *p, vec v) { *(vec *)p = v; }
+INLINE long least(long a, long b) { return a < b ? a : b; }
+INLINE long ceil_div(long a, long b) { return (a + b - 1) / b; }
+
+INLINE float sum_lanes(vec v) {
+    float sum = 0;
+    UNROLL for (int i = 0; i < LANES; i++) sum += v[i];
+    return sum;
+}
+
+INLINE float max_lanes(vec v) {
+    float most = v[0];
+    UNROLL for (int i = 1; i < LANES; i++) most = v[i] > most ? v[i] : most;
+    return most;
+}
+
+/* e^x = 2^n * e^r with |r| <= ln(2) / 2, and e^r by its Taylor series. Exactly 0 below -80, which keeps
+   slow subnormal numbers out of the products that follow. */
+INLINE vec exponential(vec x) {
+    ivec vanishes = x < splat(-80);
+    x = smaller(splat(80), larger(splat(-80), x));
+    vec shifted = fmadd(x, splat(1.44269504f), splat(12582912)); /* adding 1.5 * 2^23 rounds to a whole n */
+    vec n = shifted - splat(12582912);
+    vec r = fmadd(n, splat(2.12194440e-4f), fmadd(n, splat(-0.693359375f), x));
+    vec series = splat(1);
+    UNROLL for (int term = 7; term > 0; term--) series = fmadd(series, r * splat(1.0f / term), splat(1));
+    return (vec)((ivec)(series * (vec)(((ivec)shifted + 127) << 23)) & ~vanishes);
+}

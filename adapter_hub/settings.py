@@ -1,0 +1,89 @@
+"""Everything that `serve` can be told, and the limits that it cannot."""
+
+import ipaddress
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import Literal
+
+import platformdirs
+
+MIB = 1 << 20
+GIB = 1 << 30
+
+MAX_NESTING = 64
+MAX_CHOICES = 128
+MAX_PROMPTS = 1024
+MAX_OPTIONS = 1024
+MAX_STOPS = 64
+MAX_STOP_LENGTH = 1024
+MAX_SCHEMA_BYTES = 256 << 10
+MAX_LOGPROB_ENTRIES = 2_000_000
+MAX_ARCHIVE_FILES = 10_000
+MAX_EVAL_ROWS = 100_000
+
+Loader = Literal["auto", "unsloth", "transformers"]
+Quant = Literal["nf4", "none"]
+Dtype = Literal["auto", "float32", "bfloat16", "float16"]
+RunnerChoice = Literal["auto", "packed", "stock"]
+CpuKernel = Literal["auto", "avx512", "avx2", "torch"]
+UnknownModel = Literal["error", "default"]
+CutResponseEvent = Literal["incomplete", "completed"]
+LogFormat = Literal["text", "json"]
+
+
+def default_data_dir() -> Path:
+    return platformdirs.user_data_path("adapter-hub", appauthor=False)
+
+
+@dataclass(frozen=True)
+class Settings:
+    bases: tuple[str, ...]
+    host: str = "127.0.0.1"
+    port: int = 8000
+    data_dir: Path = field(default_factory=default_data_dir)
+    adapters: tuple[tuple[str, str], ...] = ()
+    default_model: str = "base"
+    unknown_model: UnknownModel = "error"
+
+    loader: Loader = "auto"
+    quant: Quant = "nf4"
+    dtype: Dtype = "auto"
+    device: str = "auto"
+    max_seq: int | None = None
+    runner: RunnerChoice = "auto"
+    cpu_kernel: CpuKernel = "auto"
+    max_batch: int = 64
+    step_tokens: int | None = None
+    kv_memory: int | None = None
+    adapter_memory: int = 2 * GIB
+    max_adapters: int = 64
+    prefix_cache: bool = True
+    speculation: bool = True
+    cuda_graphs: bool = True
+
+    api_key: str | None = field(default=None, repr=False)
+    admin_key: str | None = field(default=None, repr=False)
+    adapter_roots: tuple[Path, ...] = ()
+    cors_origins: tuple[str, ...] = ()
+    allowed_hosts: tuple[str, ...] = ()
+    max_queue: int = 4096
+    max_body: int = 32 * MIB
+    max_upload: int = 16 * GIB
+    drain_seconds: int = 30
+    log_format: LogFormat = "text"
+    response_days: float = 30
+    cut_response_event: CutResponseEvent = "incomplete"
+
+    replicas: int = 0
+    ray_address: str | None = None
+
+    @property
+    def is_local(self) -> bool:
+        return is_loopback(self.host)
+
+
+def is_loopback(host: str) -> bool:
+    try:
+        return ipaddress.ip_address(host).is_loopback
+    except ValueError:
+        return host == "localhost"
