@@ -1,0 +1,1 @@
+"""Prompts, think policy, detokenizing, reply parsing and grammars."""

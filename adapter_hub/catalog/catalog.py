@@ -1,0 +1,181 @@
+"""Changing the catalog. Each change is one transaction."""
+
+import time
+from collections.abc import Sequence
+from pathlib import Path
+from sqlite3 import Connection
+from typing import Any
+
+import msgspec
+from blake3 import blake3
+
+from adapter_hub.catalog.database import Database
+from adapter_hub.catalog.folders import WEIGHTS
+from adapter_hub.catalog.intake import Staged
+from adapter_hub.catalog.names import BASE, check_alias
+from adapter_hub.catalog.records import Records, decode_settings, find_adapter
+from adapter_hub.catalog.store import Store
+from adapter_hub.core.models import Report
+from adapter_hub.errors import Conflict, NotFound
+
+
+def _encode(value: object) -> str:
+    return msgspec.json.encode(value).decode()
+
+
+def _current(db: Connection, name: str) -> int | None:
+    return db.execute("SELECT current FROM adapters WHERE name = ?", (name,)).fetchone()[0]
+
+
+def _make_current(db: Connection, name: str, version: int | None, action: str) -> None:
+    if _current(db, name) != version:
+        db.execute("UPDATE adapters SET current = ? WHERE name = ?", (version, name))
+        db.execute("INSERT INTO history VALUES (NULL, ?, ?, ?, ?)", (name, version, action, time.time()))
+
+
+def _change_settings(db: Connection, name: str, changes: dict[str, Any]) -> None:
+    settings = decode_settings(db.execute("SELECT settings FROM adapters WHERE name = ?", (name,)).fetchone()[0])
+    db.execute("UPDATE adapters SET settings = ? WHERE name = ?", (_encode(settings.changed(changes)), name))
+
+
+class Catalog:
+    def __init__(self, data_dir: Path) -> None:
+        self.database = Database(data_dir)
+        self.store = Store(data_dir)
+        self.records = Records(self.database)
+
+    def register(
+        self,
+        name: str,
+        proven: Sequence[tuple[Staged, Report]],
+        source: str,
+        changes: dict[str, Any],
+        make_current: bool,
+    ) -> tuple[list[int], list[int]]:
+        """Returns each adapter's version, and those that are new. The last one becomes current."""
+        try:
+            with self.database.write() as db:
+                if db.execute("SELECT 1 FROM aliases WHERE alias = ?", (name,)).fetchone():
+                    raise Conflict(f"{name} is an alias. Remove the alias, or choose another name.", "name")
+                db.execute("INSERT OR IGNORE INTO adapters VALUES (?, '{}', NULL, 0, ?)", (name, time.time()))
+                _change_settings(db, name, changes)
+                (before,) = db.execute("SELECT last_version FROM adapters WHERE name = ?", (name,)).fetchone()
+                versions = [self._add_version(db, name, staged, report, source) for staged, report in proven]
+                if make_current:
+                    _make_current(db, name, versions[-1], "register")
+        except BaseException:
+            self.sweep()
+            raise
+        return versions, sorted({version for version in versions if version > before})
+
+    def _add_version(self, db: Connection, name: str, staged: Staged, report: Report, source: str) -> int:
+        digest, needs, size = staged.digest, _encode(staged.layout), (staged.folder / WEIGHTS).stat().st_size
+        layout = blake3(needs.encode()).hexdigest(16)
+        self.store.add({staged.folder / file: blob for file, blob in staged.blobs.items()})
+        db.execute("INSERT OR IGNORE INTO layouts VALUES (?, ?)", (layout, needs))
+        db.execute("INSERT OR IGNORE INTO contents VALUES (?, ?, ?, ?)", (digest, layout, report.trained_on, size))
+        db.executemany("INSERT OR IGNORE INTO files VALUES (?, ?, ?)", [(digest, *f) for f in staged.blobs.items()])
+        known = db.execute("SELECT version FROM versions WHERE digest = ? AND name = ?", (digest, name)).fetchone()
+        if known:
+            return known[0]
+        db.execute("UPDATE adapters SET last_version = last_version + 1 WHERE name = ?", (name,))
+        (version,) = db.execute("SELECT last_version FROM adapters WHERE name = ?", (name,)).fetchone()
+        row = (name, version, digest, staged.step, source, _encode(report), time.time())
+        db.execute("INSERT INTO versions VALUES (?, ?, ?, ?, ?, ?, ?)", row)
+        return version
+
+    def change_settings(self, reference: str, changes: dict[str, Any]) -> None:
+        with self.database.write() as db:
+            _change_settings(db, find_adapter(db, reference)[0], changes)
+
+    def change_base_settings(self, base: str, changes: dict[str, Any]) -> None:
+        with self.database.write() as db:
+            row = db.execute("SELECT settings FROM base_settings WHERE base = ?", (base,)).fetchone()
+            settings = decode_settings(row and row[0]).changed(changes)
+            db.execute("INSERT OR REPLACE INTO base_settings VALUES (?, ?)", (base, _encode(settings)))
+
+    def promote(self, reference: str) -> str:
+        """A bare name promotes its newest version."""
+        with self.database.write() as db:
+            name, version = find_adapter(db, reference)
+            newest = db.execute("SELECT max(version) FROM versions WHERE name = ?", (name,)).fetchone()[0]
+            _make_current(db, name, version or newest, "promote")
+            return name
+
+    def roll_back(self, reference: str) -> str:
+        """Undoes the last change that still stands, so that rolling back twice goes two versions back."""
+        with self.database.write() as db:
+            name, _ = find_adapter(db, reference)
+            standing: list[int | None] = []
+            for version, action in db.execute("SELECT version, action FROM history WHERE name = ? ORDER BY id", (name,)):
+                if action != "rollback":
+                    standing.append(version)
+                while standing[-1] != version:
+                    standing.pop()
+            kept = {row[0] for row in db.execute("SELECT version FROM versions WHERE name = ?", (name,))}
+            earlier = [version for version in standing if version in kept and version != _current(db, name)]
+            if not earlier:
+                raise Conflict(f"No other version of {name} was current before. Promote one by its number.")
+            _make_current(db, name, earlier[-1], "rollback")
+            return name
+
+    def unload(self, reference: str) -> None:
+        """Stops serving a name, and keeps all its versions."""
+        with self.database.write() as db:
+            _make_current(db, find_adapter(db, reference)[0], None, "unload")
+
+    def set_alias(self, alias: str, target: str | None) -> None:
+        """A target of None is the base."""
+        check_alias(alias)
+        with self.database.write() as db:
+            if db.execute("SELECT 1 FROM adapters WHERE name = ?", (alias,)).fetchone():
+                raise Conflict(f"{alias} is an adapter's name. Choose another alias.", "alias")
+            name, version = (None, None) if target is None else find_adapter(db, target)
+            if "@" in alias and alias.partition("@")[0] != name:
+                raise Conflict(f"{alias} would point at {name or BASE}. Use a plain alias for that.", "alias")
+            db.execute("INSERT OR REPLACE INTO aliases VALUES (?, ?, ?)", (alias, name, version))
+
+    def remove_alias(self, alias: str) -> None:
+        with self.database.write() as db:
+            if not db.execute("DELETE FROM aliases WHERE alias = ?", (alias,)).rowcount:
+                raise NotFound(f"There is no alias {alias[:200]!r}. GET /admin/aliases lists them.")
+
+    def delete(self, reference: str) -> list[str]:
+        """Deletes an adapter, or one version of it. Returns the digests that nothing refers to any more."""
+        with self.database.write() as db:
+            name, version = find_adapter(db, reference)
+            if db.execute("SELECT 1 FROM aliases WHERE alias = ?", (reference,)).fetchone():
+                raise Conflict(f"{reference} is an alias of {name}. Remove the alias, or delete {name} by name.")
+            count = db.execute("SELECT count(*) FROM versions WHERE name = ?", (name,)).fetchone()[0]
+            if version is None or count == 1:
+                db.execute("DELETE FROM adapters WHERE name = ?", (name,))
+            else:
+                aliases = db.execute("SELECT alias FROM aliases WHERE name = ? AND version = ?", (name, version))
+                uses = [f"the alias {row[0]}" for row in aliases] + ["current"] * (version == _current(db, name))
+                if uses:
+                    raise Conflict(f"{name}@{version} is {' and '.join(uses)}. Move that to another version first.")
+                db.execute("DELETE FROM versions WHERE name = ? AND version = ?", (name, version))
+            unused = "FROM contents WHERE digest NOT IN (SELECT digest FROM versions)"
+            digests = [row[0] for row in db.execute(f"SELECT digest {unused}")]
+            db.execute(f"DELETE {unused}")
+            db.execute("DELETE FROM layouts WHERE id NOT IN (SELECT layout FROM contents)")
+        self.sweep()
+        return digests
+
+    def sweep(self) -> None:
+        """Removes files that no row refers to: those of deleted adapters, and what a crash left behind."""
+        with self.database.write() as db:
+            self.store.sweep({row[0] for row in db.execute("SELECT blob FROM files")})
+        self.store.sweep_workspaces()
+
+    def problems(self) -> list[str]:
+        """Checks the database, and every stored file against its digest."""
+        query = self.database.query
+        found = [row[0] for row in query("PRAGMA integrity_check") if row[0] != "ok"]
+        found += [f"A row of {row[0]} refers to a missing {row[2]} row." for row in query("PRAGMA foreign_key_check")]
+        rows = query("SELECT blob, files.name, versions.name, version FROM files JOIN versions USING (digest)")
+        damaged = {blob for blob in {row[0] for row in rows} if not self.store.is_whole(blob)}
+        return found + [f"{name}@{number}: {file} is damaged." for blob, file, name, number in rows if blob in damaged]
+
+    def close(self) -> None:
+        self.database.close()

@@ -1,0 +1,66 @@
+"""What can name an adapter or an alias, and what a name refers to."""
+
+import difflib
+import re
+from collections.abc import Iterable
+from sqlite3 import Connection
+
+from adapter_hub.errors import BadRequest, Conflict, ModelNotFound
+
+BASE = "base"
+ACTIONS = ("promote", "rollback", "export")  # they follow a name in a URL
+_SEGMENT = r"[A-Za-z0-9][A-Za-z0-9._:+-]*"
+_NAME = re.compile(rf"{_SEGMENT}(/{_SEGMENT})*")
+_DIGEST = re.compile(r"[0-9a-f]{12,64}")
+
+
+def check_name(name: str) -> None:
+    if len(name) > 200 or not _NAME.fullmatch(name) or ".." in name:
+        raise BadRequest(
+            f"{name[:80]!r} cannot be a name. Use up to 200 letters, digits and . _ : + - /, "
+            "starting each part with a letter or digit.",
+            "name",
+        )
+    if name == BASE or ("/" in name and name.rpartition("/")[2] in ACTIONS):
+        raise BadRequest(f"{name} is reserved. Choose another name.", "name")
+
+
+def check_alias(alias: str) -> None:
+    name, at, tag = alias.partition("@")
+    check_name(name)
+    if at and (not re.fullmatch(_SEGMENT, tag) or tag.isdigit() or _DIGEST.fullmatch(tag) or len(tag) > 64):
+        raise BadRequest(f"{alias[:80]!r} cannot be an alias: after the @, use a word such as prod.", "alias")
+
+
+def not_found(reference: str, known: Iterable[str]) -> ModelNotFound:
+    names = list(known)
+    near = difflib.get_close_matches(reference[:200], names, n=3, cutoff=0.5)
+    hint = f"Did you mean {' or '.join(near)}?" if near else f"The models include: {', '.join(names[:5])}."
+    return ModelNotFound(f"There is no model {reference[:200]!r}. {hint} GET /v1/models lists them all.", "model")
+
+
+def look_up(db: Connection, reference: str) -> tuple[str | None, int | None] | None:
+    """A reference's adapter (None for the base) and version (None for the current one), if it has any."""
+    if alias := db.execute("SELECT name, version FROM aliases WHERE alias = ?", (reference,)).fetchone():
+        return alias["name"], alias["version"]
+    name, at, tag = reference.partition("@")
+    if db.execute("SELECT 1 FROM adapters WHERE name = ?", (name,)).fetchone():
+        if not at:
+            return name, None
+        rows = db.execute("SELECT version, digest FROM versions WHERE name = ? ORDER BY 1", (name,)).fetchall()
+        for version, digest in rows:
+            if tag == str(version) or (_DIGEST.fullmatch(tag) and digest.startswith(tag)):
+                return name, version
+        versions = ", ".join(str(row["version"]) for row in rows)
+        raise ModelNotFound(f"{name} has no version {tag[:80]!r}. Its versions are: {versions}.", "model")
+    if not _DIGEST.fullmatch(reference):
+        return None
+    rows = db.execute(
+        "SELECT name, version, digest, settings FROM versions JOIN adapters USING (name) "
+        "WHERE digest >= ?1 AND digest < ?1 || 'g' ORDER BY versions.created_at",
+        (reference,),
+    ).fetchall()
+    if len({(row["digest"], row["settings"]) for row in rows}) > 1:
+        choices = " or ".join(f"{row['name']}@{row['version']}" for row in rows[:5])
+        raise Conflict(f"That digest is registered under names whose settings differ. Use {choices}.", "model")
+    return (rows[0]["name"], rows[0]["version"]) if rows else None

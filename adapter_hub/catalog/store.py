@@ -1,0 +1,130 @@
+"""Files kept under their own digests."""
+
+import json
+import os
+import shutil
+import threading
+import uuid
+import weakref
+from collections.abc import Collection, Iterator
+from contextlib import contextmanager, suppress
+from pathlib import Path
+
+from blake3 import blake3
+from filelock import FileLock, Timeout
+
+from adapter_hub.catalog.folders import CONFIG, WEIGHTS
+from adapter_hub.catalog.manifest import read_manifest
+from adapter_hub.core.adapters import AdapterData
+from adapter_hub.errors import AdapterDamaged
+
+
+def hash_file(path: Path) -> str:
+    return blake3().update_mmap(path).hexdigest()
+
+
+def _sync(path: Path) -> None:
+    if path.is_dir() and os.name == "nt":
+        return
+    descriptor = os.open(path, os.O_RDONLY if path.is_dir() else os.O_RDWR)
+    try:
+        os.fsync(descriptor)
+    finally:
+        os.close(descriptor)
+
+
+def _damaged(name: str, blob: str, what: str) -> AdapterDamaged:
+    return AdapterDamaged(
+        f"This adapter's stored {name} ({blob[:12]}) {what}. Register the same files again to repair it."
+    )
+
+
+def read_verified(path: Path, name: str, blob: str) -> bytes:
+    try:
+        content = path.read_bytes()
+    except OSError as error:
+        raise _damaged(name, blob, f"cannot be read ({error.strerror})") from error
+    if blake3(content).hexdigest() != blob:
+        raise _damaged(name, blob, "no longer matches its digest")
+    return content
+
+
+def parse_adapter(config: bytes, weights: bytearray) -> AdapterData:
+    return AdapterData(read_manifest(json.loads(config), weights), weights)
+
+
+class StoredAdapter:
+    """Holds its weights file open, so that a deletion frees the disk only when the last request lets go."""
+
+    def __init__(self, digest: str, blobs: dict[str, str], paths: dict[str, Path]) -> None:
+        self.digest = digest
+        self.blob = blobs[WEIGHTS]
+        self.config = read_verified(paths[CONFIG], CONFIG, blobs[CONFIG])
+        try:
+            self._file = paths[WEIGHTS].open("rb")
+        except OSError as error:
+            raise _damaged(WEIGHTS, self.blob, f"cannot be read ({error.strerror})") from error
+        weakref.finalize(self, self._file.close)
+        self.size = os.fstat(self._file.fileno()).st_size
+        self._reading = threading.Lock()
+
+    def read_weights(self) -> bytearray:
+        buffer = bytearray(self.size)
+        with self._reading:
+            self._file.seek(0)
+            self._file.readinto(buffer)
+        if blake3(buffer).hexdigest() != self.blob:
+            raise _damaged(WEIGHTS, self.blob, "no longer matches its digest")
+        return buffer
+
+    def read(self) -> AdapterData:
+        return parse_adapter(self.config, self.read_weights())
+
+
+class Store:
+    """`add` and `sweep` must hold the database's write lock, which is what keeps two hubs apart."""
+
+    def __init__(self, data_dir: Path) -> None:
+        self._blobs, self._scratch = data_dir / "blobs", data_dir / "tmp"
+        self._blobs.mkdir(exist_ok=True)
+        self._scratch.mkdir(exist_ok=True)
+
+    def path(self, blob: str) -> Path:
+        return self._blobs / blob
+
+    def add(self, files: dict[Path, str]) -> None:
+        """Moves files in, durably. One that is there already is replaced, which repairs any damage."""
+        for path, blob in files.items():
+            _sync(path)
+            path.replace(self.path(blob))
+        _sync(self._blobs)
+
+    def is_whole(self, blob: str) -> bool:
+        return self.path(blob).is_file() and hash_file(self.path(blob)) == blob
+
+    def sweep(self, wanted: Collection[str]) -> None:
+        for name in os.listdir(self._blobs):
+            if name not in wanted:
+                with suppress(OSError):  # Windows keeps an open file; the next sweep takes it
+                    self.path(name).unlink()
+
+    @contextmanager
+    def workspace(self) -> Iterator[Path]:
+        """A folder on the store's own disk, whose lock tells other processes that it is not a leftover."""
+        folder = self._scratch / uuid.uuid4().hex
+        try:
+            with FileLock(f"{folder}.lock", thread_local=False):
+                folder.mkdir()
+                yield folder
+        finally:
+            self._remove_workspace(folder)
+
+    def sweep_workspaces(self) -> None:
+        for folder in {path.with_suffix("") for path in self._scratch.iterdir() if path.is_dir()}:
+            with suppress(Timeout, OSError), FileLock(f"{folder}.lock", timeout=0):
+                self._remove_workspace(folder)
+
+    def _remove_workspace(self, folder: Path) -> None:
+        shutil.rmtree(folder, ignore_errors=True)
+        with suppress(OSError):
+            Path(f"{folder}.lock").unlink()

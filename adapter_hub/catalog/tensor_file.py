@@ -1,0 +1,87 @@
+"""The safetensors format, without torch: headers, raw values and rewriting."""
+
+import json
+import math
+from collections.abc import Iterable
+from pathlib import Path
+
+import msgspec
+import numpy as np
+
+from adapter_hub.core.adapters import TensorRef
+from adapter_hub.errors import AdapterRefused
+
+_MAX_HEADER = 64 << 20
+# Each float type as the integer that holds it, and the bits of its exponent.
+_FLOATS = {"F64": ("<u8", 0x7FF << 52), "F32": ("<u4", 0xFF << 23), "F16": ("<u2", 0x7C00), "BF16": ("<u2", 0x7F80)}
+_GATHER = "DeepSpeed ZeRO-3 and FSDP save like this unless the weights are gathered first: save a full state dict."
+
+Buffer = bytes | bytearray | np.ndarray
+
+
+class _Entry(msgspec.Struct):
+    dtype: str
+    shape: tuple[int, ...]
+    data_offsets: tuple[int, int]
+
+
+def open_buffer(path: Path) -> Buffer:
+    return np.memmap(path, mode="r") if path.stat().st_size else b""
+
+
+def read_header(buffer: Buffer) -> list[TensorRef]:
+    broken = "The weights file is not whole safetensors ({}). If it is still being written, wait; else copy it again."
+    size = int.from_bytes(bytes(buffer[:8]), "little")
+    if not 0 < size <= min(_MAX_HEADER, len(buffer) - 8):
+        raise AdapterRefused(broken.format("it has no header"))
+    try:
+        header = msgspec.json.decode(bytes(buffer[8 : 8 + size]), type=dict[str, object])
+        header.pop("__metadata__", None)
+        entries = msgspec.convert(header, dict[str, _Entry])
+    except (msgspec.DecodeError, UnicodeDecodeError, RecursionError) as error:
+        raise AdapterRefused(broken.format(error)) from error
+    if not entries:
+        raise AdapterRefused(f"The weights file holds no tensors. {_GATHER}")
+    refs, position = [], 8 + size
+    for key, entry in sorted(entries.items(), key=lambda item: item[1].data_offsets):
+        start, end = (8 + size + offset for offset in entry.data_offsets)
+        if entry.dtype not in _FLOATS:
+            raise AdapterRefused(f"The tensor {key} is {entry.dtype}. Save the adapter in 16- or 32-bit floats.")
+        if any(length <= 0 for length in entry.shape):
+            raise AdapterRefused(f"The tensor {key} is empty. {_GATHER}")
+        if start != position or end - start != math.prod(entry.shape) * np.dtype(_FLOATS[entry.dtype][0]).itemsize:
+            raise AdapterRefused(broken.format(f"{key} is out of place"))
+        refs.append(TensorRef(key, entry.dtype, entry.shape, start, end))
+        position = end
+    if position != len(buffer):
+        raise AdapterRefused(broken.format(f"it has {len(buffer)} bytes of {position}"))
+    return refs
+
+
+def bits_of(buffer: Buffer, ref: TensorRef) -> np.ndarray:
+    return np.frombuffer(buffer, _FLOATS[ref.dtype][0], math.prod(ref.shape), ref.start).reshape(ref.shape)
+
+
+def is_finite(buffer: Buffer, ref: TensorRef) -> bool:
+    exponent, bits = _FLOATS[ref.dtype][1], bits_of(buffer, ref).ravel()
+    return not any(((part & exponent) == exponent).any() for part in np.array_split(bits, bits.size // 2**22 + 1))
+
+
+def is_zero(buffer: Buffer, ref: TensorRef) -> bool:
+    return not (bits_of(buffer, ref) << 1).any()  # the shift drops the sign
+
+
+def write_tensors(path: Path, tensors: Iterable[tuple[str, str, np.ndarray]]) -> None:
+    """Each tensor is (key, dtype, bits). Wider types go first, which keeps every one aligned."""
+    ordered = sorted(tensors, key=lambda tensor: (-tensor[2].itemsize, tensor[0]))
+    header: dict[str, object] = {"__metadata__": {"format": "pt"}}
+    position = 0
+    for key, dtype, bits in ordered:
+        header[key] = {"dtype": dtype, "shape": bits.shape, "data_offsets": (position, position + bits.nbytes)}
+        position += bits.nbytes
+    encoded = json.dumps(header, separators=(",", ":")).encode()
+    encoded += b" " * (-len(encoded) % 8)
+    with path.open("wb") as file:
+        file.write(len(encoded).to_bytes(8, "little") + encoded)
+        for _, _, bits in ordered:
+            file.write(bits.tobytes())

@@ -1,0 +1,92 @@
+"""A model's settings, and the report of its registration."""
+
+from typing import Annotated, Any, Literal
+
+import msgspec
+from msgspec import Meta, Struct
+
+from adapter_hub.errors import BadRequest
+
+TokenCount = Annotated[int, Meta(ge=0, le=2**53)]
+Think = Literal["auto", "empty", "native"]
+BaseMatch = Literal["same", "family", "different", "unknown"]
+
+
+class SamplingOptions(Struct, kw_only=True):
+    """None leaves the choice to the next in line: request, model settings, the adapter's files, the default."""
+
+    temperature: Annotated[float, Meta(ge=0, le=100)] | None = None
+    top_p: Annotated[float, Meta(ge=0, le=1)] | None = None
+    top_k: Annotated[int, Meta(ge=-1, le=2**31)] | None = None
+    min_p: Annotated[float, Meta(ge=0, le=1)] | None = None
+    presence_penalty: Annotated[float, Meta(ge=-2, le=2)] | None = None
+    frequency_penalty: Annotated[float, Meta(ge=-2, le=2)] | None = None
+    repetition_penalty: Annotated[float, Meta(ge=0.01, le=100)] | None = None
+
+    def chosen(self) -> dict[str, Any]:
+        values = {name: getattr(self, name) for name in SamplingOptions.__struct_fields__}
+        return {name: value for name, value in values.items() if value is not None}
+
+
+class ModelSettings(SamplingOptions, kw_only=True, forbid_unknown_fields=True):
+    think: Think = "auto"
+    prefill: str | None = None
+    system: str | None = None
+    strip: bool = False
+    chat_template: str | None = None
+    end_tokens: list[str] = []
+    stop: list[Annotated[str, Meta(min_length=1)]] = []
+    max_tokens: Annotated[int, Meta(ge=1, le=2**53)] | None = None
+    allow_control_tokens: bool = False
+    decision_system: str | None = None
+    description: str = ""
+    pinned: bool = False
+
+    def changed(self, changes: dict[str, Any]) -> "ModelSettings":
+        """A null puts a setting back to its default."""
+        merged = msgspec.to_builtins(self) | changes
+        known = ModelSettings.__struct_fields__
+        if unknown := [name for name in changes if name not in known]:
+            raise BadRequest(f"{unknown[0]} is not a setting. The settings are: {', '.join(known)}.", unknown[0])
+        try:
+            return msgspec.convert({k: v for k, v in merged.items() if v is not None}, ModelSettings)
+        except msgspec.ValidationError as error:
+            hint = ' It is "auto", "empty" or "native".' if "$.think" in str(error) else ""
+            raise BadRequest(f"A setting is not valid: {error}.{hint}") from error
+
+
+class WeightFacts(Struct, kw_only=True):
+    """What can be said of an adapter without a base."""
+
+    trained_on: str | None
+    tensors_found: int
+    rank: int  # the most common, as with scale
+    scale: float
+    ranks: list[int]
+    scales: list[float]
+    modules: list[str]
+    features: list[str]
+    warnings: list[str]
+
+
+class FormatFacts(Struct, kw_only=True):
+    tokenizer_from: str
+    template_from: str | None
+    end_tokens: dict[str, str]  # each token, and where it came from
+    think: str
+    think_from: str
+
+
+class Probe(Struct):
+    """How far the adapter moves the base's next-token distribution on a fixed prompt."""
+
+    max_logit_shift: float
+    kl_divergence: float
+
+
+class Report(WeightFacts, kw_only=True):
+    tensors_applied: int
+    base: str
+    base_match: BaseMatch
+    format: FormatFacts
+    probe: Probe

@@ -1,0 +1,85 @@
+"""Renders chat templates, one JSON line in and one out, in a process that can be lost.
+
+Jinja's sandbox keeps a template from running code, but not from looping or filling memory.
+Run by path, this file imports nothing of the package.
+"""
+
+import faulthandler
+import json
+import os
+import signal
+import sys
+from contextlib import suppress
+from datetime import datetime
+from functools import lru_cache
+from typing import Any
+
+import jinja2
+from jinja2.ext import Extension, loopcontrols
+from jinja2.parser import Parser
+from jinja2.sandbox import ImmutableSandboxedEnvironment
+
+SECONDS = 5
+MEMORY = 1 << 30
+GROWTH = 1 << 20  # characters that a template may add to eight times its input
+
+
+class _Generation(Extension):
+    """{% generation %} marks what training scores, and renders as its body."""
+
+    tags = {"generation"}  # noqa: RUF012
+
+    def parse(self, parser: Parser) -> list[jinja2.nodes.Node]:
+        next(parser.stream)
+        return parser.parse_statements(("name:endgeneration",), drop_needle=True)
+
+
+def _refuse(message: str) -> None:
+    raise jinja2.TemplateError(message)
+
+
+def _to_json(value: Any, ensure_ascii: bool = False, indent: int | None = None, **options: Any) -> str:
+    return json.dumps(value, ensure_ascii=ensure_ascii, indent=indent, **options)
+
+
+@lru_cache(maxsize=64)
+def _compile(source: str) -> jinja2.Template:
+    """The environment that transformers gives a template."""
+    environment = ImmutableSandboxedEnvironment(
+        trim_blocks=True, lstrip_blocks=True, extensions=[_Generation, loopcontrols]
+    )
+    environment.filters["tojson"] = _to_json
+    environment.globals |= {"raise_exception": _refuse, "strftime_now": lambda f: datetime.now().strftime(f)}
+    return environment.from_string(source)
+
+
+def _answer(line: bytes) -> dict[str, str]:
+    try:
+        source, variables = json.loads(line)
+        text = _compile(source).render(variables)
+        if len(text) > 8 * len(line) + GROWTH:
+            raise MemoryError
+        text.encode()
+    except MemoryError:
+        return {"runaway": "it uses too much memory"}
+    except Exception as error:
+        return {"error": str(error)[:500] or type(error).__name__}
+    return {"text": text}
+
+
+def main() -> None:
+    signal.signal(signal.SIGINT, signal.SIG_IGN)  # the hub's Ctrl-C drains requests, which still need us
+    with suppress(ImportError, ValueError):
+        import resource
+
+        resource.setrlimit(resource.RLIMIT_AS, (MEMORY, MEMORY))
+    with open(os.devnull, "w") as nowhere:
+        for line in sys.stdin.buffer:
+            faulthandler.dump_traceback_later(SECONDS, exit=True, file=nowhere)
+            answer = _answer(line)
+            faulthandler.cancel_dump_traceback_later()
+            print(json.dumps(answer), flush=True)
+
+
+if __name__ == "__main__":
+    main()

@@ -1,0 +1,92 @@
+"""Finding an adapter's chat template, and rendering it out of harm's way."""
+
+import json
+import queue
+import subprocess
+import sys
+from collections.abc import Mapping
+from contextlib import suppress
+from pathlib import Path
+from typing import Any
+
+from adapter_hub.errors import BadRequest
+
+_WORKER = Path(__file__).with_name("template_worker.py")
+_WORKERS = 2  # so that one runaway render does not stop the others
+
+
+class TemplateFailed(BadRequest):
+    code = "template_failed"
+
+
+class RunawayTemplate(TemplateFailed):
+    pass
+
+
+def find_templates(files: Mapping[str, bytes]) -> dict[str, str]:
+    """By name: `default`, and sometimes `tool_use`."""
+    if "chat_template.jinja" in files:
+        return {"default": files["chat_template.jinja"].decode()}
+    for name in ("tokenizer_config.json", "chat_template.json"):
+        found = json.loads(files.get(name, b"{}")).get("chat_template")
+        if isinstance(found, list):
+            found = {entry.get("name"): entry.get("template") for entry in found if isinstance(entry, dict)}
+        named = found if isinstance(found, dict) else {"default": found}
+        if isinstance(named.get("default"), str) and named["default"]:
+            return {key: source for key, source in named.items() if isinstance(source, str)}
+    return {}
+
+
+class Renderer:
+    def __init__(self) -> None:
+        self._idle: queue.LifoQueue[subprocess.Popen[bytes] | None] = queue.LifoQueue()
+        for _ in range(_WORKERS):
+            self._idle.put(None)
+
+    def start(self) -> None:
+        """Starts the workers now, so that no request waits for one."""
+        for worker in [self._idle.get() for _ in range(_WORKERS)]:
+            self._idle.put(_alive(worker))
+
+    def render(self, source: str, variables: dict[str, Any]) -> str:
+        request = json.dumps([source, variables]).encode() + b"\n"
+        worker = self._idle.get()
+        try:
+            worker = _alive(worker)
+            assert worker.stdin and worker.stdout
+            line = b""
+            with suppress(BrokenPipeError):
+                worker.stdin.write(request)
+                worker.stdin.flush()
+                line = worker.stdout.readline()
+            if not line:
+                _stop(worker)
+        finally:
+            self._idle.put(worker)
+        answer = json.loads(line) if line else {"runaway": "it runs for too long"}
+        if "runaway" in answer:
+            raise RunawayTemplate(f"The chat template was stopped: {answer['runaway']}. Replace the template.")
+        if "error" in answer:
+            raise TemplateFailed(f"The chat template failed on these messages: {answer['error']}", "messages")
+        return answer["text"]
+
+    def close(self) -> None:
+        for worker in [self._idle.get() for _ in range(_WORKERS)]:
+            if worker:
+                _stop(worker)
+            self._idle.put(None)
+
+
+def _alive(worker: "subprocess.Popen[bytes] | None") -> "subprocess.Popen[bytes]":
+    if worker and worker.poll() is None:
+        return worker
+    return subprocess.Popen([sys.executable, "-P", _WORKER], stdin=subprocess.PIPE, stdout=subprocess.PIPE)
+
+
+def _stop(worker: "subprocess.Popen[bytes]") -> None:
+    worker.kill()
+    worker.wait()
+    for pipe in (worker.stdin, worker.stdout):
+        with suppress(BrokenPipeError):
+            if pipe:
+                pipe.close()
