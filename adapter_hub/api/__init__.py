@@ -1,0 +1,1 @@
+"""The only Litestar code. One file for each dialect; wire structs never leave this package."""

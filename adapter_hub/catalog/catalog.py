@@ -107,7 +107,9 @@ class Catalog:
         with self.database.write() as db:
             name, _ = find_adapter(db, reference)
             standing: list[int | None] = []
-            for version, action in db.execute("SELECT version, action FROM history WHERE name = ? ORDER BY id", (name,)):
+            for version, action in db.execute(
+                "SELECT version, action FROM history WHERE name = ? ORDER BY id", (name,)
+            ):
                 if action != "rollback":
                     standing.append(version)
                 while standing[-1] != version:

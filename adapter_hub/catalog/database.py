@@ -27,7 +27,10 @@ def disk_errors() -> Iterator[None]:
         yield
     except (OSError, sqlite3.OperationalError) as error:
         full = getattr(error, "errno", None) in (errno.ENOSPC, errno.EDQUOT, errno.EFBIG)
-        if not full and getattr(error, "sqlite_errorcode", 0) & 0xFF not in (sqlite3.SQLITE_FULL, sqlite3.SQLITE_IOERR):
+        if not full and getattr(error, "sqlite_errorcode", 0) & 0xFF not in (
+            sqlite3.SQLITE_FULL,
+            sqlite3.SQLITE_IOERR,
+        ):
             raise
         raise DiskFull(
             f"The data folder's disk is full or failing ({error}), and nothing was changed. Free some space."

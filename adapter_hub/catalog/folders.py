@@ -17,7 +17,13 @@ PICKLED_WEIGHTS = "adapter_model.bin"
 MLX_WEIGHTS = "adapters.safetensors"
 TRAINER_STATE = "trainer_state.json"
 FORMAT_FILES = (
-    *("tokenizer.json", "tokenizer_config.json", "tokenizer.model", "special_tokens_map.json", "added_tokens.json"),
+    *(
+        "tokenizer.json",
+        "tokenizer_config.json",
+        "tokenizer.model",
+        "special_tokens_map.json",
+        "added_tokens.json",
+    ),
     *("vocab.json", "merges.txt", "chat_template.jinja", "chat_template.json"),
     *("generation_config.json", "decision_config.json"),
 )

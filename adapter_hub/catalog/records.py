@@ -75,6 +75,14 @@ class Records:
             blobs = dict(db.execute("SELECT name, blob FROM files WHERE digest = ?", (versions[0].digest,)))
             return versions[0], blobs
 
+    def find(self, reference: str) -> Version | str | None:
+        """As `resolve`, but None for anything that cannot be served."""
+        try:
+            found = self.resolve(reference)
+        except ModelNotFound:
+            return None
+        return found[0] if isinstance(found, tuple) else found
+
     def names(self) -> list[str]:
         with self._database.read() as db:
             return known_names(db)

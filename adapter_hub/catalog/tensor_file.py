@@ -13,7 +13,12 @@ from adapter_hub.errors import AdapterRefused
 
 _MAX_HEADER = 64 << 20
 # Each float type as the integer that holds it, and the bits of its exponent.
-_FLOATS = {"F64": ("<u8", 0x7FF << 52), "F32": ("<u4", 0xFF << 23), "F16": ("<u2", 0x7C00), "BF16": ("<u2", 0x7F80)}
+_FLOATS = {
+    "F64": ("<u8", 0x7FF << 52),
+    "F32": ("<u4", 0xFF << 23),
+    "F16": ("<u2", 0x7C00),
+    "BF16": ("<u2", 0x7F80),
+}
 _GATHER = "DeepSpeed ZeRO-3 and FSDP save like this unless the weights are gathered first: save a full state dict."
 
 Buffer = bytes | bytearray | np.ndarray

@@ -1,0 +1,21 @@
+"""The same hub on Ray Serve. This process is the front: it owns the catalog, and replicas run the engines."""
+
+import importlib.util
+import os
+
+from adapter_hub.errors import StartupError
+from adapter_hub.serve import serve
+from adapter_hub.settings import Settings
+
+
+def serve_on_ray(settings: Settings) -> None:
+    if importlib.util.find_spec("ray") is None:
+        raise StartupError("--replicas needs Ray. Install the extra, from the checkout: pip install '.[ray]'")
+    # Ray reads both as it is imported. The second keeps a local Ray, which has no password, on loopback.
+    os.environ["RAY_USAGE_STATS_ENABLED"] = "0"
+    if not settings.ray_address:
+        os.environ["RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER"] = "0"
+    from adapter_hub.cluster.deployment import Cluster
+
+    with Cluster(settings) as cluster:
+        serve(settings, cluster.open_backends)

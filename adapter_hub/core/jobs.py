@@ -84,6 +84,7 @@ Cancel = Callable[[], None]
 
 
 class EngineStats(Struct):
+    engines: int = 1
     running: int = 0
     waiting: int = 0
     steps: int = 0

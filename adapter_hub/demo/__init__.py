@@ -1,0 +1,1 @@
+"""`adapter-hub demo`: two adapters trained on generated data, then served."""

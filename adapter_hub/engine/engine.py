@@ -79,7 +79,8 @@ class Engine:
                 log.warning("The pinned adapter %s is not loaded. %s", adapter.digest[:12], error)
 
     def _forget(self, digest: str) -> None:
-        if all(sequence.job.digest != digest for sequence in self._scheduler.sequences.values()):
+        in_use = {sequence.job.digest for sequence in self._scheduler.sequences.values()}
+        if digest not in in_use | self._scheduler.residency.pinned:
             self._scheduler.residency.evict(digest)
             self._scheduler.pool.forget(digest)
 

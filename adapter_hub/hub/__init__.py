@@ -1,0 +1,1 @@
+"""From a request to jobs, and from tokens to text. All that a route calls."""

@@ -42,8 +42,21 @@ class Architecture:
     @property
     def shapes(self) -> list[tuple[int, int]]:
         """(outputs, inputs) of each of PROJECTIONS."""
-        q, kv, hidden, inner = self.heads * self.head_dim, self.kv_heads * self.head_dim, self.hidden, self.inner
-        return [(q, hidden), (kv, hidden), (kv, hidden), (hidden, q), (inner, hidden), (inner, hidden), (hidden, inner)]
+        q, kv, hidden, inner = (
+            self.heads * self.head_dim,
+            self.kv_heads * self.head_dim,
+            self.hidden,
+            self.inner,
+        )
+        return [
+            (q, hidden),
+            (kv, hidden),
+            (kv, hidden),
+            (hidden, q),
+            (inner, hidden),
+            (inner, hidden),
+            (hidden, inner),
+        ]
 
 
 @dataclass

@@ -10,8 +10,8 @@ from huggingface_hub import hf_hub_download
 from adapter_hub.errors import StartupError
 
 
-def has_unsloth() -> bool:
-    return importlib.util.find_spec("unsloth") is not None
+def choose_loader(wanted: str) -> str:
+    return wanted if wanted != "auto" else "unsloth" if importlib.util.find_spec("unsloth") else "transformers"
 
 
 def _unsloth_repositories(quantized: bool) -> dict[str, str]:

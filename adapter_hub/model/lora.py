@@ -97,7 +97,10 @@ def read_adapter(data: AdapterData, base: BaseInfo) -> AdapterWeights:
         edited = TableEdits(loras.pop(stem, None), next((table for table in tables if table is not None), None))
         rows_from = stem if "rows" in own else twin if "rows" in shared and stem == base.head else None
         if rows_from:
-            edited.token_ids, edited.rows = data.manifest.modules[rows_from].token_ids, tensors[rows_from]["rows"]
+            edited.token_ids, edited.rows = (
+                data.manifest.modules[rows_from].token_ids,
+                tensors[rows_from]["rows"],
+            )
         return edited
 
     embedding, head = edits(base.embedding, base.head), edits(base.head, base.embedding)

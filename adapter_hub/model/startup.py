@@ -6,7 +6,7 @@ import torch
 
 from adapter_hub.core.steps import Runner
 from adapter_hub.errors import HubError, StartupError
-from adapter_hub.model.base_name import check_base_exists, has_unsloth, resolve_base
+from adapter_hub.model.base_name import choose_loader
 from adapter_hub.model.loader import LoadPlan, import_unsloth
 from adapter_hub.model.native.kernel import KernelUnavailable, instruction_set, load_kernel
 from adapter_hub.settings import Settings
@@ -53,13 +53,9 @@ def _choose_dtype(settings: Settings, device: torch.device, kernel: str | None) 
     return torch.bfloat16 if kernel is None and has_avx512bf16() else torch.float32
 
 
-def open_runner(settings: Settings, requested: str) -> Runner:
+def open_runner(settings: Settings, name: str, requested: str) -> Runner:
     """Call this on the thread that will own the device."""
-    name = resolve_base(requested, settings.quant)
-    if name != requested:
-        log.info("Base %s is %s", requested, name)
-    check_base_exists(name)
-    loader = settings.loader if settings.loader != "auto" else "unsloth" if has_unsloth() else "transformers"
+    loader = choose_loader(settings.loader)
     if loader == "unsloth":
         import_unsloth()
     from adapter_hub.model.readout import is_out_of_memory

@@ -105,7 +105,11 @@ class TorchDecoder:
         # One column for each row: its position, its slot in the KV store and its slot in the bank.
         rows = np.concatenate(
             [
-                [np.arange(chunk.start, len(own)), own[chunk.start :], [bank.slots[chunk.job.digest]] * chunk.size]
+                [
+                    np.arange(chunk.start, len(own)),
+                    own[chunk.start :],
+                    [bank.slots[chunk.job.digest]] * chunk.size,
+                ]
                 for chunk, own in zip(chunks, slots, strict=True)
             ],
             axis=1,

@@ -18,9 +18,7 @@ class Quantized:
     kind: str
 
     def state(self, dtype: torch.dtype) -> "bnb.functional.QuantState":
-        return bnb.functional.QuantState(
-            self.scales, torch.Size(self.shape), self.code, self.block, self.kind, dtype
-        )
+        return bnb.functional.QuantState(self.scales, torch.Size(self.shape), self.code, self.block, self.kind, dtype)
 
 
 Weight = Tensor | Quantized  # [outputs, inputs]

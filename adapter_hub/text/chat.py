@@ -31,7 +31,11 @@ class Tool:
 
     @property
     def parameters(self) -> dict[str, Any]:
-        return self.definition.get("parameters") or {"type": "object", "properties": {}, "additionalProperties": False}
+        return self.definition.get("parameters") or {
+            "type": "object",
+            "properties": {},
+            "additionalProperties": False,
+        }
 
 
 @dataclass(frozen=True)
@@ -71,7 +75,11 @@ def for_template(message: Message, arguments_as_text: bool) -> dict[str, Any]:
         entry |= {"reasoning_content": message.reasoning, "thinking": message.reasoning}
     if message.calls:
         entry["tool_calls"] = [
-            {"id": c.id, "type": "function", "function": {"name": c.name, "arguments": _arguments(c, arguments_as_text)}}
+            {
+                "id": c.id,
+                "type": "function",
+                "function": {"name": c.name, "arguments": _arguments(c, arguments_as_text)},
+            }
             for c in message.calls
         ]
     return entry | {key: value for key, value in (("tool_call_id", message.call_id), ("name", message.name)) if value}
@@ -81,7 +89,9 @@ def spell_out_tools(messages: list[Message], tools: list[Tool]) -> list[Message]
     """For a template that knows nothing of tools: the tools, calls and results as plain turns."""
     spelled = []
     for message in messages:
-        calls = [json.dumps({"name": c.name, "arguments": _arguments(c, False)}, ensure_ascii=False) for c in message.calls]
+        calls = [
+            json.dumps({"name": c.name, "arguments": _arguments(c, False)}, ensure_ascii=False) for c in message.calls
+        ]
         text = "\n".join(filter(None, [message.content, *(f"<tool_call>\n{call}\n</tool_call>" for call in calls)]))
         if message.role == "tool":
             spelled.append(Message("user", f"<tool_response>\n{text}\n</tool_response>"))

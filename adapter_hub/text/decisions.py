@@ -73,16 +73,16 @@ def _numbered(value: Any) -> Any:
     return [{"_index": i, **(item if isinstance(item, dict) else {"value": item})} for i, item in enumerate(items)]
 
 
-def _text(value: Any) -> str:
+def as_text(value: Any) -> str:
     return "" if value is None else value if isinstance(value, str) else json.dumps(value, ensure_ascii=False)
 
 
 def render_state(state: Any) -> str:
-    return "(none)" if state in (None, "", [], {}) else _text(_numbered(state))
+    return "(none)" if state in (None, "", [], {}) else as_text(_numbered(state))
 
 
 def option_lines(question: Question) -> dict[str, str]:
-    described = {key: _text(description).strip() for key, description in question.options.items()}
+    described = {key: as_text(description).strip() for key, description in question.options.items()}
     if question.type == "choice" and all(text and _BARE_LABEL.fullmatch(key) for key, text in described.items()):
         return described
     return {key: key if text.lower() in ("", key.lower()) else f"{key}: {text}" for key, text in described.items()}
@@ -90,7 +90,7 @@ def option_lines(question: Question) -> dict[str, str]:
 
 def render_question(state: str, question: Question, lines: list[str]) -> str:
     options = "\n".join(f"{letter}) {line}" for letter, line in zip(LETTERS, lines, strict=False))
-    return f"Evidence:\n{state}\n\nQuestion: {_text(question.instructions)}\nOptions:\n{options}"
+    return f"Evidence:\n{state}\n\nQuestion: {as_text(question.instructions)}\nOptions:\n{options}"
 
 
 def softmax(logits: list[float], temperature: float) -> list[float]:
@@ -129,7 +129,12 @@ def answer(question: Question, probabilities: dict[str, float]) -> dict[str, Any
         return {"type": "noul", "noul": p[0]}
     if question.type == "choice":
         best = max(probabilities, key=probabilities.__getitem__)
-        return {"type": "choice", "choice": best, "confidence": choice_confidence(p), "probabilities": probabilities}
+        return {
+            "type": "choice",
+            "choice": best,
+            "confidence": choice_confidence(p),
+            "probabilities": probabilities,
+        }
     return {
         "type": "score",
         "score": sum(level * probability for level, probability in enumerate(p)),

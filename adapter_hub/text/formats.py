@@ -61,7 +61,9 @@ class ModelText:
 
 def _sampling_defaults(config: dict[str, Any]) -> SamplingOptions:
     try:
-        return msgspec.convert(config | ({"temperature": 0} if config.get("do_sample") is False else {}), SamplingOptions)
+        return msgspec.convert(
+            config | ({"temperature": 0} if config.get("do_sample") is False else {}), SamplingOptions
+        )
     except msgspec.ValidationError as error:
         raise AdapterRefused(f"generation_config.json is not valid: {error}. Mend or remove it.") from error
 
@@ -69,7 +71,9 @@ def _sampling_defaults(config: dict[str, Any]) -> SamplingOptions:
 class Formats:
     """The formats of one base and its adapters. Equal files are loaded once, whichever adapters bring them."""
 
-    def __init__(self, base: str, end_ids: tuple[int, ...], base_files: Mapping[str, bytes], renderer: Renderer) -> None:
+    def __init__(
+        self, base: str, end_ids: tuple[int, ...], base_files: Mapping[str, bytes], renderer: Renderer
+    ) -> None:
         self.vocabulary, template = load_pretrained(base)
         self._templates: dict[str, str] = {"default": template} if isinstance(template, str) else template or {}
         self._end_ids, self._base_files, self._renderer = end_ids, base_files, renderer
@@ -121,7 +125,10 @@ class Formats:
             "base": [self.vocabulary.text_of(token) for token in self._end_ids if token < self.vocabulary.size]
             + [self.vocabulary.named_tokens.get("eos_token")],
             "adapter": [named.get("eos_token")] + [vocabulary.text_of(i) for i in own_ids if 0 <= i < vocabulary.size],
-            "template": [turn_end and turn_end[0], "<|call|>" if traits and traits.call_style == "harmony" else None],
+            "template": [
+                turn_end and turn_end[0],
+                "<|call|>" if traits and traits.call_style == "harmony" else None,
+            ],
             "settings": settings.end_tokens,
         }
         end_tokens: dict[int, str] = {}
@@ -133,7 +140,9 @@ class Formats:
                     raise BadRequest(f"The end token {text!r} is not one token. Put it in `stop`.", "end_tokens")
         tokenizer_from = "adapter" if has_own else "base"
         return ModelText(
-            PromptFormat(vocabulary, named, templates, traits, end_tokens, tokenizer_from, template_from, self._renderer),
+            PromptFormat(
+                vocabulary, named, templates, traits, end_tokens, tokenizer_from, template_from, self._renderer
+            ),
             _sampling_defaults(generation),
             read_decision_config({**self._base_files, **files}.get("decision_config.json"), vocabulary),
         )

@@ -90,7 +90,9 @@ class _Writer:
         return f"<[{self._added[marker]}]>" if self.is_token(marker) else json.dumps(marker)
 
     def text_until(self, marker: str) -> str:
-        return f"TEXT {self.mark(marker)}" if self.is_token(marker) else self.rule(f"TEXT {json.dumps(marker)}", "[lazy]")
+        return (
+            f"TEXT {self.mark(marker)}" if self.is_token(marker) else self.rule(f"TEXT {json.dumps(marker)}", "[lazy]")
+        )
 
     def value(self, schema: dict[str, Any]) -> str:
         if len(encoded := json.dumps(schema | {"x-guidance": _JSON_OPTIONS})) > MAX_SCHEMA_BYTES:
@@ -99,7 +101,9 @@ class _Writer:
 
     def one_of_calls(self, tools: list[Tool], head: str, tail: str) -> str:
         """`head` has NAME where the function's name goes."""
-        calls = [f"{head.replace('NAME', t.name)} {self.value({'type': 'object'} | t.parameters)} {tail}" for t in tools]
+        calls = [
+            f"{head.replace('NAME', t.name)} {self.value({'type': 'object'} | t.parameters)} {tail}" for t in tools
+        ]
         return self.rule(" | ".join(calls))
 
 

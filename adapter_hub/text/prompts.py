@@ -40,6 +40,12 @@ class PromptFormat:
     template_from: str | None
     renderer: Renderer
 
+    @property
+    def turn_end(self) -> int | None:
+        """The token that the template puts after a reply."""
+        written = self.vocabulary.control_pattern.match(self.traits.after_answer.lstrip()) if self.traits else None
+        return self.vocabulary.added.get(written[0] if written else self.named_tokens.get("eos_token", ""))
+
     def think_policy(self, settings: ModelSettings) -> tuple[str, str]:
         """The policy in force, and why."""
         if settings.prefill is not None:

@@ -1,0 +1,83 @@
+"""The Litestar application and its OpenAPI document."""
+
+from typing import Any
+
+import msgspec
+from litestar import Litestar, Response, get
+from litestar.config.cors import CORSConfig
+from litestar.datastructures import State
+from litestar.exceptions import HTTPException
+from litestar.openapi import OpenAPIConfig
+from litestar.routes import HTTPRoute
+
+from adapter_hub import __version__
+from adapter_hub.api import (
+    admin,
+    chat,
+    completions,
+    evals,
+    llama,
+    models,
+    responses,
+    score,
+    status,
+    systemone,
+    wire,
+)
+from adapter_hub.api.gateway import Gateway
+from adapter_hub.api.service import Incoming, Service
+from adapter_hub.api.wire import Answer, Json
+from adapter_hub.errors import BadRequest, HubError
+
+_DIALECTS = (chat, completions, responses, llama, systemone, score, models, admin, evals, status)
+
+
+def _on_error(request: Incoming, caught: Exception) -> Answer:
+    error: HubError
+    headers = None
+    if isinstance(caught, HTTPException) and caught.status_code < 500:
+        error = BadRequest(f"{caught.detail}: {request.method} {request.scope['path'][:200]}. See GET /openapi.json.")
+        error.status, headers = caught.status_code, caught.headers
+    else:
+        error = wire.unexpected(caught)
+    request.state.log["error"] = error.code
+    code, body = wire.error_reply(request.scope["path"], error)
+    return Response(body, status_code=code, headers=headers)
+
+
+@get("/openapi.json")
+async def openapi(request: Incoming) -> Json:
+    """This document."""
+    document: Json = request.app.openapi_schema.to_schema()
+    # Handlers read their own bodies, to take any content type, so Litestar does not know of them.
+    bodies: dict[tuple[str, str], Any] = {
+        (route.path_format, method.lower()): handler.opt["body"]
+        for route in request.app.routes
+        if isinstance(route, HTTPRoute)
+        for method, (handler, _) in route.route_handler_map.items()
+        if "body" in handler.opt
+    }
+    schemas, components = msgspec.json.schema_components(bodies.values(), ref_template="#/components/schemas/{name}")
+    for (path, method), schema in zip(bodies, schemas, strict=True):
+        document["paths"][path][method]["requestBody"] = {"content": {"application/json": {"schema": schema}}}
+    bearer = {"key": {"type": "http", "scheme": "bearer"}}
+    return document | {
+        "components": {"schemas": components, "securitySchemes": bearer},
+        "security": [{}, {"key": []}],
+    }
+
+
+def create_app(service: Service) -> Gateway:
+    origins = list(service.settings.cors_origins)
+    app = Litestar(
+        route_handlers=[openapi, *(route for dialect in _DIALECTS for route in dialect.ROUTES)],
+        exception_handlers={Exception: _on_error},
+        cors_config=CORSConfig(allow_origins=origins, expose_headers=["*"]) if origins else None,
+        openapi_config=OpenAPIConfig(
+            "adapter-hub", __version__, use_handler_docstrings=True, render_plugins=[], path="/console/schema"
+        ),
+        state=State({"service": service}),
+        request_max_body_size=None,
+        logging_config=None,
+    )
+    return Gateway(app, service)

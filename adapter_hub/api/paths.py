@@ -1,0 +1,30 @@
+"""One spelling for each route, before routing."""
+
+import re
+
+from adapter_hub.catalog.names import ACTIONS
+
+_VERSIONED = re.compile(r"/(chat/completions|completions|responses|models|systemone|score|(un)?load_lora_adapter)(/|$)")
+_UNVERSIONED = re.compile(r"/v1(/(health|completion|tokenize|detokenize|props|apply-template))")
+_NAMED = re.compile(rf"(/admin/adapters|/admin/aliases|/v1/models)/(.+?)(/(?:{'|'.join(ACTIONS)}))?", re.S)
+_SLASH = "~"  # never part of a name
+
+
+def canonical(path: str) -> str:
+    """`/v1` and a trailing slash are optional, and a name with slashes becomes one segment."""
+    path = re.sub("/+", "/", "/" + path).rstrip("/") or "/"
+    if _VERSIONED.match(path):
+        path = "/v1" + path
+    if bare := _UNVERSIONED.fullmatch(path):
+        return bare[1]
+    if named := _NAMED.fullmatch(path):
+        return f"{named[1]}/{named[2].replace('/', _SLASH)}{named[3] or ''}"
+    return path
+
+
+def unescape(name: str) -> str:
+    return name.replace(_SLASH, "/")
+
+
+def is_admin(path: str) -> bool:
+    return path == "/" or path.startswith("/admin") or path.endswith("load_lora_adapter")

@@ -1,0 +1,45 @@
+"""Seeded random adapters for whichever base a hub serves."""
+
+import json
+from pathlib import Path
+
+import numpy as np
+from safetensors.numpy import save_file
+
+from adapter_hub.catalog.folders import CONFIG, WEIGHTS, Candidate
+from adapter_hub.client import Client, Json, files_to_upload
+
+COUNT = 8
+
+
+def projections(client: Client) -> list[Json]:
+    return [module for module in client.get("/admin/modules")["modules"] if module["path"].endswith("_proj")]
+
+
+def write_adapter(folder: Path, base: str, modules: list[Json], rank: int, seed: int) -> Path:
+    """B is small, so that the adapted model still writes language."""
+    random, tensors = np.random.default_rng(seed), {}
+    for module in modules:
+        key, inputs = f"base_model.model.{module['path']}", module["inputs"]
+        tensors[f"{key}.lora_A.weight"] = random.standard_normal((rank, inputs), np.float32) / np.float32(inputs**0.5)
+        tensors[f"{key}.lora_B.weight"] = random.standard_normal((module["outputs"], rank), np.float32) / 200
+    targets = sorted({module["path"].rpartition(".")[2] for module in modules})
+    config = {
+        "peft_type": "LORA",
+        "task_type": "CAUSAL_LM",
+        "base_model_name_or_path": base,
+        "target_modules": targets,
+    }
+    folder.mkdir(parents=True, exist_ok=True)
+    save_file(tensors, folder / WEIGHTS, {"format": "pt"})
+    (folder / CONFIG).write_text(json.dumps(config | {"r": rank, "lora_alpha": 2 * rank}))
+    return folder
+
+
+def write_adapters(client: Client, root: Path) -> list[Path]:
+    base, modules = client.get("/admin/status")["bases"][0]["source"], projections(client)
+    return [write_adapter(root / f"bench-{index}", base, modules, 16, index) for index in range(COUNT)]
+
+
+def register(client: Client, folder: Path, name: str | None = None) -> None:
+    client.upload(files_to_upload([Candidate(folder)]), {"name": name or folder.name})

@@ -1,0 +1,127 @@
+"""The hub against itself: what a swap, a large catalog and ten times the load cost."""
+
+import asyncio
+import os
+import random
+import re
+import statistics
+import subprocess
+import sys
+import tempfile
+import time
+from collections.abc import Iterator
+from contextlib import contextmanager
+from pathlib import Path
+
+from adapter_hub.bench.adapters import projections, register, write_adapter
+from adapter_hub.bench.driver import Target
+from adapter_hub.bench.workloads import Call, word_lists
+from adapter_hub.client import Client, Json
+from adapter_hub.errors import HubError
+from adapter_hub.settings import MIB
+
+_HELLO = [{"role": "user", "content": "Hi"}]
+_SAMPLES = 15
+_BRIEF = {"prompt": "Hello", "max_tokens": 1}
+
+
+def _first_token_ms(client: Client, model: str) -> float:
+    began = time.perf_counter()
+    client.post("/v1/completions", model=model, **_BRIEF)
+    return (time.perf_counter() - began) * 1000
+
+
+def _stats(client: Client) -> Json:
+    return client.get("/admin/status")["bases"][0]["stats"]
+
+
+def _take_off_device(client: Client, name: str) -> None:
+    for route in ("/v1/unload_lora_adapter", "/v1/load_lora_adapter"):
+        client.post(route, lora_name=name)
+    time.sleep(0.05)
+
+
+def swap(client: Client, hub: Target) -> Json:
+    """The first token of an adapter that is only on disk, and a running stream's longest pause meanwhile."""
+    loads, cold, warm = _stats(client)["adapter_loads"], [], []
+    for _ in range(_SAMPLES):
+        _take_off_device(client, "bench-1")
+        cold.append(_first_token_ms(client, "bench-1"))
+        warm.append(_first_token_ms(client, "bench-1"))
+    if _stats(client)["adapter_loads"] < loads + _SAMPLES:
+        raise HubError("The adapter stayed on the device, so a swap cannot be measured. Is it pinned or in use?")
+
+    async def longest_pause(is_cold: bool, seed: int) -> float:
+        if is_cold:
+            _take_off_device(client, "bench-1")
+        async with hub.connect() as http:
+            stream = asyncio.create_task(hub.send(http, Call(0, _HELLO, 48, 1.5, seed)))
+            await asyncio.sleep(0.2)
+            await asyncio.to_thread(_first_token_ms, client, "bench-1")
+            return (await stream).longest_gap_ms
+
+    pauses = [[asyncio.run(longest_pause(is_cold, seed)) for is_cold in (True, False)] for seed in range(_SAMPLES)]
+    return {
+        "resident_first_token_ms": statistics.median(warm),
+        "added_by_loading_ms": statistics.median(cold) - statistics.median(warm),
+        "longest_pause_without_a_load_ms": statistics.median(pause for _, pause in pauses),
+        "longest_pause_during_a_load_ms": statistics.median(pause for pause, _ in pauses),
+    }
+
+
+def growth(client: Client, hub: Target) -> Json:
+    """Time and KV memory when one thing is ten times as large."""
+    pairs = {
+        "prompt": (word_lists(1, 1, 1, words=300, output=1), word_lists(1, 1, 1, words=3000, output=1)),
+        "clients": (word_lists(4, 4, 4, output=32), word_lists(40, 40, 4, output=32)),
+    }
+    figures = {}
+    for name, workloads in pairs.items():
+        runs = []
+        for workload in workloads:
+            before = hub.memory_mib() or 0
+            runs.append(asyncio.run(hub.run(workload.calls(random.Random()), workload.clients)))
+            runs[-1]["added"] = (runs[-1]["peak_memory_mib"] or 0) - before
+        figures[f"{name}_x10_time_ratio"] = runs[1]["seconds"] / runs[0]["seconds"]
+        figures |= {f"{name}_{size}_added_mib": run["added"] for size, run in zip(("x1", "x10"), runs, strict=True)}
+    return figures
+
+
+@contextmanager
+def _own_hub(base: Json, data_dir: Path) -> Iterator[tuple[Client, float]]:
+    flags = ["--base", base["source"], "--loader", base["loader"], "--data-dir", str(data_dir), "--port", "0"]
+    environment = {name: value for name, value in os.environ.items() if not name.startswith("ADAPTER_HUB_")}
+    began = time.perf_counter()
+    command = [sys.executable, "-m", "adapter_hub", "serve", *flags, "--kv-memory", "1GiB"]
+    with subprocess.Popen(
+        command, stdout=subprocess.PIPE, stderr=subprocess.DEVNULL, text=True, env=environment
+    ) as hub:
+        try:
+            url = next((found[0] for line in hub.stdout or () if (found := re.search(r"http://\S+", line))), None)
+            if url is None:
+                raise HubError(f"A second hub could not start here. Try: {' '.join(command)}")
+            yield Client(url), time.perf_counter() - began
+        finally:
+            hub.terminate()
+
+
+def catalog(client: Client, hub: Target) -> Json:
+    """Starts hubs of its own, on a catalog of 10 small adapters and then of 1,000."""
+    base = client.get("/admin/status")["bases"][0]
+    modules = [module for module in projections(client) if module["path"].endswith("q_proj")]
+    figures = {}
+    with tempfile.TemporaryDirectory() as scratch:
+        data_dir, folder = Path(scratch, "data"), Path(scratch, "adapter")
+        for first, count in ((0, 10), (10, 1000)):
+            with _own_hub(base, data_dir) as (own, _):
+                for index in range(first, count):
+                    register(own, write_adapter(folder, base["source"], modules, 4, index), f"many-{index}")
+            with _own_hub(base, data_dir) as (own, seconds):
+                figures[f"start_up_s_with_{count}"] = seconds
+                samples = [_first_token_ms(own, "many-0") for _ in range(100)]
+                figures[f"request_ms_with_{count}"] = statistics.median(samples)
+                visits = [_first_token_ms(own, f"many-{index}") for index in range(count)]
+                figures[f"first_visit_ms_with_{count}"] = statistics.median(visits)
+                figures[f"process_mib_after_visiting_{count}"] = own.get("/admin/status")["process_memory"] / MIB
+                figures[f"resident_after_visiting_{count}"] = len(_stats(own)["resident"])
+    return figures

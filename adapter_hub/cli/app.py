@@ -1,0 +1,49 @@
+from typing import Annotated
+
+import typer
+
+from adapter_hub import __version__
+from adapter_hub.cli import adapters, bench, chat, checks, evals, serve, watch
+
+app = typer.Typer(no_args_is_help=True, add_completion=False, pretty_exceptions_enable=False)
+
+_COMMANDS = {
+    "Run a hub": {"serve": serve.serve, "demo": serve.demo},
+    "Manage a running hub": {
+        "add": adapters.add,
+        "list": adapters.list_adapters,
+        "show": adapters.show,
+        "set": adapters.set_settings,
+        "remove": adapters.remove,
+        "alias": adapters.alias,
+        "promote": adapters.promote,
+        "rollback": adapters.rollback,
+        "export": adapters.export,
+        "watch": watch.watch,
+    },
+    "Try, check and compare": {
+        "chat": chat.chat,
+        "check": checks.check,
+        "verify": checks.verify,
+        "eval": evals.evaluate,
+        "evals": evals.stored_runs,
+        "bench": bench.bench,
+    },
+}
+for panel, commands in _COMMANDS.items():
+    for name, command in commands.items():
+        app.command(name, rich_help_panel=panel)(command)
+
+
+def _print_version(wanted: bool) -> None:
+    if wanted:
+        print(f"adapter-hub {__version__}")
+        raise typer.Exit
+
+
+@app.callback()
+def _root(version: Annotated[bool, typer.Option("--version", callback=_print_version)] = False) -> None:
+    """Serve many LoRA adapters from one 4-bit base.
+
+    Exit codes: 0 done, 1 refused, 2 wrong usage, 3 no hub at --url, 4 a threshold or verification failed.
+    """

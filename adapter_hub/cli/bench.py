@@ -1,0 +1,65 @@
+import tempfile
+from pathlib import Path
+from typing import Annotated, Any
+
+import typer
+
+from adapter_hub.cli.options import DEFAULT_URL, AsJson, Key, Url, connect, split_pair
+from adapter_hub.cli.output import errors, out, print_facts, print_json, print_table
+
+
+def _print_workloads(results: dict[str, dict[str, dict[str, Any]]]) -> None:
+    rows = []
+    for workload, servers in results.items():
+        for server, figures in servers.items():
+            ratio, memory = figures.get("hub_ratio"), figures["peak_memory_mib"]
+            timing = (f"{figures[key]:.1f}" for key in ("tokens_per_second", "first_token_ms", "between_tokens_ms"))
+            rows.append((workload, server, *timing, memory and f"{memory:.0f}", ratio and f"{ratio:.2f}x"))
+    print_table(("workload", "server", "tokens/s", "first token ms", "between ms", "peak MiB", "hub / this"), rows)
+
+
+def bench(
+    peer: Annotated[
+        list[str] | None,
+        typer.Option(metavar="NAME=URL", help="Another server with the same adapters. Repeatable."),
+    ] = None,
+    workloads: Annotated[
+        str, typer.Option(help="Also: draft, novel, growth, swap and catalog. See docs/performance.md.")
+    ] = "mixed,same,solo,sweep",
+    rounds: Annotated[int, typer.Option(min=1, help="Each figure is the median of this many.")] = 3,
+    adapters: Annotated[
+        Path | None, typer.Option(file_okay=False, help="Write the random adapters here, for a peer to load.")
+    ] = None,
+    prepare: Annotated[bool, typer.Option("--prepare", help="Write --adapters, and stop.")] = False,
+    output: Annotated[Path | None, typer.Option(help="Write the JSON here too.")] = None,
+    url: Url = DEFAULT_URL,
+    key: Key = None,
+    as_json: AsJson = False,
+) -> None:
+    """Measure a running hub, and its peers, on the same workloads."""
+    import json
+
+    from adapter_hub.bench.adapters import write_adapters
+    from adapter_hub.bench.run import KNOWN, run_benchmark
+
+    names = [name.strip() for name in workloads.split(",")]
+    if unknown := [name for name in names if name not in KNOWN]:
+        raise typer.BadParameter(f"There is no workload {unknown[0]!r}. There are: {', '.join(KNOWN)}.")
+    if prepare and not adapters:
+        raise typer.BadParameter("--prepare needs --adapters.")
+    client, peers = connect(url, key), dict(split_pair(pair, "NAME=URL") for pair in peer or [])
+    with tempfile.TemporaryDirectory() as scratch:
+        folders = write_adapters(client, adapters or Path(scratch))
+        if prepare:
+            return out.print(f"Wrote {len(folders)} adapters to {adapters}.")
+        report = run_benchmark(client, peers, folders, names, rounds, lambda text: errors.print(text, style="dim"))
+    if output:
+        output.write_text(json.dumps(report, indent=2) + "\n")
+    if as_json:
+        return print_json(report)
+    print_facts(report["hub"])
+    if report["workloads"]:
+        _print_workloads(report["workloads"])
+    for section, figures in report["against_itself"].items():
+        out.print(f"\n{section}", style="bold")
+        print_facts({name.replace("_", " "): f"{value:.4g}" for name, value in figures.items()})

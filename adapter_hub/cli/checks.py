@@ -1,0 +1,108 @@
+"""`check`, which needs no hub, and `verify`, which needs PEFT."""
+
+import tempfile
+from pathlib import Path
+from typing import TYPE_CHECKING, Annotated, Any
+
+import typer
+
+from adapter_hub.cli.options import DEFAULT_URL, AsJson, Checkpoints, Key, Url, connect
+from adapter_hub.cli.output import CHECK_FAILED, REFUSED, errors, out, print_facts, print_json, weight_facts
+from adapter_hub.errors import HubError
+
+if TYPE_CHECKING:
+    from adapter_hub.catalog.intake import Staged
+    from adapter_hub.text.templates import Renderer
+
+
+def _explain(staged: "Staged", renderer: "Renderer") -> dict[str, Any]:
+    import msgspec
+
+    from adapter_hub.catalog.folders import FORMAT_FILES
+    from adapter_hub.text.templates import find_templates
+    from adapter_hub.text.traits import find_traits
+    from adapter_hub.text.vocabulary import VOCABULARY_FILES, named_tokens_in
+
+    files = {name: (staged.folder / name).read_bytes() for name in staged.blobs if name in FORMAT_FILES}
+    named, templates = named_tokens_in(files), find_templates(files)
+    traits = find_traits(renderer, templates, named) if templates else None
+    return msgspec.to_builtins(staged.facts) | {
+        "digest": staged.digest,
+        "step": staged.step,
+        "tokenizer_from": "adapter" if files.keys() & set(VOCABULARY_FILES) else "base",
+        "template_from": "adapter" if templates else "base",
+        "end_token": named.get("eos_token"),
+        "think": traits and ("empty" if traits.empty_block else "native"),
+    }
+
+
+def check(
+    folder: Annotated[str, typer.Argument(help="An adapter folder, a training run or an archive.")],
+    checkpoints: Checkpoints = None,
+    subfolder: Annotated[str, typer.Option(help="Where the adapter lies inside it.")] = "",
+    as_json: AsJson = False,
+) -> None:
+    """Explain a folder, or why it would be refused. Needs no hub, model or GPU."""
+    from adapter_hub.catalog.sources import Intake, Source
+    from adapter_hub.settings import Settings
+    from adapter_hub.text.templates import Renderer
+
+    renderer = Renderer()
+    try:
+        with tempfile.TemporaryDirectory() as workspace:
+            source = Source(folder, subfolder=subfolder, checkpoints=checkpoints, from_operator=True)
+            staged, skipped = Intake(source, Settings(()), Path(workspace)).stage_all()
+            found = [_explain(one, renderer) for one in staged]
+    except HubError as error:
+        if not as_json:
+            raise
+        print_json({"ok": False, "error": error.message})
+        raise typer.Exit(REFUSED) from None
+    finally:
+        renderer.close()
+    if as_json:
+        return print_json({"ok": True, "adapters": found, "warnings": skipped})
+    for facts in found:
+        out.print("A LoRA adapter" + (f" at step {facts['step']}" if facts["step"] is not None else ""), style="bold")
+        more = {
+            "tensors": facts["tensors_found"],
+            "tokenizer": f"from the {facts['tokenizer_from']}",
+            "template": f"from the {facts['template_from']}",
+            "end token": facts["end_token"],
+            "think": facts["think"] or "by the base's template",
+            "digest": facts["digest"],
+        }
+        print_facts(weight_facts(facts) | more, facts["warnings"])
+    print_facts({}, skipped)
+
+
+def verify(
+    name: Annotated[str, typer.Argument(help="An adapter, or one version as NAME@2.")],
+    prompt: Annotated[str, typer.Option(help="The user's message.")] = "Explain, in one sentence, what you do.",
+    base: Annotated[str | None, typer.Option(help="The base's id or folder here. Default: the hub's.")] = None,
+    device: Annotated[str | None, typer.Option(help="Where PEFT's copy of the base goes, such as cpu.")] = None,
+    url: Url = DEFAULT_URL,
+    key: Key = None,
+    as_json: AsJson = False,
+) -> None:
+    """Compare the hub's log-probabilities with PEFT's own, computed in this process."""
+    from adapter_hub.client import adapter_path
+    from adapter_hub.logs import quiet_libraries
+
+    client = connect(url, key)
+    client.get(adapter_path(name))  # fail before the slow imports
+    errors.print("Loading the base and the adapter with PEFT...", style="dim")
+    quiet_libraries()
+    from adapter_hub.verify import verify as compare
+
+    result = compare(client, name, prompt, base, device)
+    if as_json:
+        print_json(result)
+    else:
+        out.print(f"{result['model']} {'matches' if result['ok'] else 'DOES NOT MATCH'} PEFT.", style="bold")
+        labels = ("prefill_difference", "decode_difference", "tolerance", "difference_from_base")
+        print_facts(
+            {"tokens": result["tokens"]} | {label.replace("_", " "): f"{result[label]:.2g}" for label in labels}
+        )
+    if not result["ok"]:
+        raise typer.Exit(CHECK_FAILED)

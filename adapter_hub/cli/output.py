@@ -1,0 +1,64 @@
+"""Tables, JSON and progress. Names and model output are printed as text, never as markup."""
+
+import json
+from collections.abc import Iterable, Sequence
+from datetime import datetime
+from typing import Any
+
+from rich import box
+from rich.console import Console
+from rich.table import Table
+
+REFUSED, UNREACHABLE, CHECK_FAILED = 1, 3, 4
+
+out = Console(markup=False, highlight=False, emoji=False)
+errors = Console(stderr=True, markup=False, highlight=False, emoji=False)
+if not out.is_terminal:
+    out.width = 200
+
+
+def print_json(value: Any) -> None:
+    print(json.dumps(value, indent=2, ensure_ascii=False))
+
+
+def print_table(headers: Sequence[str], rows: Iterable[Sequence[object]]) -> None:
+    table = Table(box=box.SIMPLE_HEAD, pad_edge=False, show_edge=False)
+    for header in headers:
+        table.add_column(header, overflow="fold")
+    for row in rows:
+        table.add_row(*("" if cell is None else str(cell) for cell in row))
+    out.print(table)
+
+
+def print_facts(facts: dict[str, object], warnings: Iterable[str] = ()) -> None:
+    grid = Table.grid(padding=(0, 2))
+    grid.add_column(style="dim")
+    grid.add_column(overflow="fold")
+    for label, value in facts.items():
+        if value not in (None, ""):
+            grid.add_row(label, str(value))
+    out.print(grid)
+    for warning in warnings:
+        out.print(f"warning: {warning}", style="yellow", soft_wrap=True)
+
+
+def when(timestamp: float) -> str:
+    return datetime.fromtimestamp(timestamp).strftime("%Y-%m-%d %H:%M:%S")
+
+
+def mebibytes(size: float) -> str:
+    return f"{size / 2**20:.1f} MiB"
+
+
+def weight_facts(facts: dict[str, Any]) -> dict[str, object]:
+    def spread(name: str) -> str:
+        values = facts[f"{name}s"]
+        return f"{facts[name]:g}" + (f" (from {values[0]:g} to {values[-1]:g})" if len(values) > 1 else "")
+
+    return {
+        "trained on": facts["trained_on"] or "(not recorded)",
+        "rank": spread("rank"),
+        "scale": spread("scale"),
+        "modules": ", ".join(facts["modules"]),
+        "features": ", ".join(facts["features"]),
+    }

@@ -1,0 +1,124 @@
+from pathlib import Path
+from typing import Annotated, Any
+
+import typer
+
+from adapter_hub import settings as config
+from adapter_hub.cli.options import parse_size, split_pair
+from adapter_hub.settings import Settings
+
+_MODEL, _ENGINE, _ACCESS, _CLIENTS, _RAY = (
+    "Model",
+    "Engine",
+    "Access and limits",
+    "Clients and logs",
+    "Ray Serve",
+)
+
+
+def _option(variable: str, text: str, panel: str | None = None, **more: Any) -> Any:
+    return typer.Option(envvar=f"ADAPTER_HUB_{variable}", help=text, rich_help_panel=panel, **more)
+
+
+def _size(variable: str, text: str, panel: str, default: str) -> Any:
+    return _option(variable, text, panel, parser=parse_size, metavar="SIZE", show_default=default)
+
+
+Host = Annotated[str, _option("HOST", "The address to listen on.")]
+Port = Annotated[int, _option("PORT", "0 takes any free port.", min=0, max=65535)]
+DataDir = Annotated[Path | None, _option("DATA_DIR", "Default: the platform's user data folder.")]
+Loader = Annotated[config.Loader, _option("LOADER", "auto is Unsloth where it is installed.", _MODEL)]
+
+
+def serve(
+    base: Annotated[list[str], _option("BASE", "A hub id, a folder or a bare name. Repeatable with --replicas.")],
+    host: Host = Settings.host,
+    port: Port = Settings.port,
+    data_dir: DataDir = None,
+    adapter: Annotated[list[str] | None, _option("ADAPTER", "Register at start-up.", metavar="NAME=PATH")] = None,
+    default_model: Annotated[str, _option("DEFAULT_MODEL", "For requests with no model.")] = Settings.default_model,
+    loader: Loader = "auto",
+    quant: Annotated[config.Quant, _option("QUANT", "How the base's weights are held.", _MODEL)] = "nf4",
+    dtype: Annotated[config.Dtype, _option("DTYPE", "The precision of the arithmetic.", _MODEL)] = "auto",
+    device: Annotated[str, _option("DEVICE", "auto, cpu, cuda or cuda:N.", _MODEL)] = "auto",
+    max_seq: Annotated[
+        int | None, _option("MAX_SEQ", "Context. Default: the base's, up to 32768.", _MODEL, min=2)
+    ] = None,
+    runner: Annotated[config.RunnerChoice, _option("RUNNER", "auto lets the self-check choose.", _ENGINE)] = "auto",
+    cpu_kernel: Annotated[config.CpuKernel, _option("CPU_KERNEL", "auto is the widest here.", _ENGINE)] = "auto",
+    max_batch: Annotated[int, _option("MAX_BATCH", "Sequences at once.", _ENGINE, min=1)] = Settings.max_batch,
+    step_tokens: Annotated[int | None, _option("STEP_TOKENS", "Tokens in a forward pass.", _ENGINE, min=1)] = None,
+    kv_memory: Annotated[int | None, _size("KV_MEMORY", "The KV store.", _ENGINE, "from free memory")] = None,
+    adapter_memory: Annotated[
+        int, _size("ADAPTER_MEMORY", "Loaded adapters.", _ENGINE, "2GiB")
+    ] = Settings.adapter_memory,
+    max_adapters: Annotated[int, _option("MAX_ADAPTERS", "Loaded at once.", _ENGINE, min=1)] = Settings.max_adapters,
+    prefix_cache: Annotated[bool, _option("PREFIX_CACHE", "Reuse computed prompt prefixes.", _ENGINE)] = True,
+    speculation: Annotated[bool, _option("SPECULATION", "Guess tokens from the prompt.", _ENGINE)] = True,
+    cuda_graphs: Annotated[bool, _option("CUDA_GRAPHS", "Replay decode steps on a GPU.", _ENGINE)] = True,
+    api_key: Annotated[str | None, _option("API_KEY", "Guards inference.", _ACCESS)] = None,
+    admin_key: Annotated[str | None, _option("ADMIN_KEY", "Guards the catalog and the console.", _ACCESS)] = None,
+    adapter_root: Annotated[list[Path] | None, _option("ADAPTER_ROOT", "Paths must lie in these.", _ACCESS)] = None,
+    cors_origin: Annotated[list[str] | None, _option("CORS_ORIGIN", "Sites that may call the hub.", _ACCESS)] = None,
+    allow_host: Annotated[list[str] | None, _option("ALLOW_HOST", "A proxy's host name.", _ACCESS)] = None,
+    max_queue: Annotated[int, _option("MAX_QUEUE", "Sequences in flight.", _ACCESS, min=2)] = Settings.max_queue,
+    max_body: Annotated[int, _size("MAX_BODY", "A JSON body, decoded.", _ACCESS, "32MiB")] = Settings.max_body,
+    max_upload: Annotated[int, _size("MAX_UPLOAD", "An upload, unpacked.", _ACCESS, "16GiB")] = Settings.max_upload,
+    drain_seconds: Annotated[int, _option("DRAIN_SECONDS", "After SIGTERM.", _ACCESS, min=0)] = Settings.drain_seconds,
+    unknown_model: Annotated[
+        config.UnknownModel,
+        _option("UNKNOWN_MODEL", "default serves any name from the default model.", _CLIENTS),
+    ] = "error",
+    cut_response_event: Annotated[
+        config.CutResponseEvent,
+        _option("CUT_RESPONSE_EVENT", "The last event of a cut Responses stream.", _CLIENTS),
+    ] = "incomplete",
+    response_days: Annotated[
+        float, _option("RESPONSE_DAYS", "How long stored responses are kept.", _CLIENTS, min=0)
+    ] = Settings.response_days,
+    log_format: Annotated[config.LogFormat, _option("LOG_FORMAT", "On standard error.", _CLIENTS)] = "text",
+    replicas: Annotated[int, _option("REPLICAS", "Run this many engines for each base.", _RAY, min=0)] = 0,
+    ray_address: Annotated[str | None, _option("RAY_ADDRESS", "Default: start a local Ray.", _RAY)] = None,
+) -> None:
+    """Load a base, and serve it and its adapters."""
+    given = dict(locals())
+    if ray_address and not replicas:
+        raise typer.BadParameter("--ray-address needs --replicas.")
+    settings = Settings(
+        **{name: value for name, value in given.items() if name in Settings.__dataclass_fields__}
+        | {"data_dir": (data_dir or config.default_data_dir()).expanduser().absolute()},
+        bases=tuple(dict.fromkeys(base)),
+        adapters=tuple(split_pair(pair, "NAME=PATH") for pair in adapter or []),
+        adapter_roots=tuple(root.expanduser() for root in adapter_root or []),
+        cors_origins=tuple(origin.rstrip("/") for origin in cors_origin or []),
+        allowed_hosts=tuple(host.lower() for host in allow_host or []),
+    )
+    _prepare_process(settings)
+    from adapter_hub import serve as wiring
+
+    if not replicas:
+        return wiring.serve(settings)
+    from adapter_hub.cluster import serve_on_ray
+
+    serve_on_ray(settings)
+
+
+def demo(
+    host: Host = Settings.host, port: Port = Settings.port, data_dir: DataDir = None, loader: Loader = "auto"
+) -> None:
+    """Train two small adapters on this machine, show them answering, and go on serving."""
+    from adapter_hub.demo.tasks import BASE
+
+    folder = (data_dir or config.default_data_dir()).expanduser().absolute()
+    settings = Settings((BASE,), host, port, folder, loader=loader)
+    _prepare_process(settings)
+    from adapter_hub.demo.show import run_demo
+
+    run_demo(settings)
+
+
+def _prepare_process(settings: Settings) -> None:
+    from adapter_hub.logs import configure_logs, quiet_libraries
+
+    quiet_libraries()
+    configure_logs(settings.log_format)

@@ -1,0 +1,141 @@
+"""A base's replicas, as one backend for the hub."""
+
+import asyncio
+import dataclasses
+import logging
+from collections.abc import Coroutine, Sequence
+from contextlib import suppress
+from functools import partial
+from typing import Any
+
+from ray.exceptions import RayError, RayTaskError
+from ray.serve.exceptions import RayServeException
+
+from adapter_hub.catalog.store import StoredAdapter
+from adapter_hub.cluster.replica import Parcel, Status
+from adapter_hub.core.adapters import AdapterHandle, BaseInfo
+from adapter_hub.core.jobs import Cancel, EngineStats, Job, Progress, Sink
+from adapter_hub.errors import HubError, Unavailable
+
+log = logging.getLogger(__name__)
+_RAY_ERRORS = (RayError, RayServeException)
+_POLL_SECONDS = 1
+_ANSWER_SECONDS = 10
+_ATTEMPTS = 4
+
+
+async def _parcel(adapter: AdapterHandle) -> Parcel:
+    assert isinstance(adapter, StoredAdapter)
+    return Parcel(adapter.config, await asyncio.to_thread(adapter.read_weights), adapter.blob)
+
+
+class RayBackend:
+    info: BaseInfo
+
+    def __init__(self, handle: Any) -> None:
+        self.failure: str | None = None
+        self._handle = handle
+        self._loop = asyncio.get_running_loop()
+        self._statuses: list[Status] = []
+        self._pins: Sequence[AdapterHandle] = ()
+        self._tasks: set[asyncio.Task[None]] = set()
+        self._closing = False
+
+    async def start(self) -> None:
+        self._statuses = await self._broadcast("status")
+        self.info = min((status.info for status in self._statuses), key=lambda info: info.context)
+        self._spawn(self._poll())
+
+    def _spawn(self, work: Coroutine[Any, Any, None]) -> asyncio.Task[None]:
+        task = self._loop.create_task(work)
+        self._tasks.add(task)
+        task.add_done_callback(self._tasks.discard)
+        return task
+
+    def submit(self, job: Job, sink: Sink) -> Cancel:
+        task = self._spawn(self._relay(job, sink))
+        task.add_done_callback(partial(self._report_end, sink))
+
+        def cancel() -> None:
+            task.cancel()
+
+        return cancel
+
+    def _report_end(self, sink: Sink, task: asyncio.Task[None]) -> None:
+        if task.cancelled() and not self._closing:
+            sink(Progress(finish="cancelled"))
+        elif task.cancelled():
+            sink(Progress(finish="error", error=Unavailable("The hub is shutting down. Send the request again.")))
+        elif error := task.exception():
+            cause = error.cause if isinstance(error, RayTaskError) else error
+            if not isinstance(cause, HubError):
+                log.warning("A replica failed a request: %s", type(cause).__name__)
+                cause = Unavailable(f"The replica was lost ({type(cause).__name__}). Send the request again.")
+            sink(Progress(finish="error", error=type(cause)(*cause.args)))
+
+    async def _relay(self, job: Job, sink: Sink) -> None:
+        """A job that has shown nothing yet can move to another replica. One that has, ends in an error."""
+        handle = self._handle.options(stream=True, multiplexed_model_id=job.digest or "")
+        bare, parcel, began, failures = dataclasses.replace(job, adapter=None), None, False, 0
+        while True:
+            response = handle.run.remote(bare, job.digest, parcel)
+            try:
+                async for batch in response:
+                    for progress in batch or ():
+                        began = True
+                        sink(progress)
+                        if progress.finish:
+                            return
+                assert job.adapter
+                parcel = await _parcel(job.adapter)
+            except _RAY_ERRORS:
+                failures += 1
+                if began or failures == _ATTEMPTS:
+                    raise
+                await asyncio.sleep(0.2 * failures)
+            except asyncio.CancelledError:
+                response.cancel()
+                raise
+
+    async def _broadcast(self, method: str, *arguments: Any) -> list[Any]:
+        """The answers of the replicas that gave one."""
+        with suppress(*_RAY_ERRORS, TimeoutError):
+            response = self._handle.broadcast(method, *arguments)
+            answers = await asyncio.wait_for(response.results_async(return_exceptions=True), _ANSWER_SECONDS)
+            return [answer for answer in answers if not isinstance(answer, BaseException)]
+        return []
+
+    async def _poll(self) -> None:
+        """Gathers the engines' counters, and gives a restarted replica its pinned adapters."""
+        while True:
+            await asyncio.sleep(_POLL_SECONDS)
+            self._statuses = await self._broadcast("status")
+            self.failure = None if self._statuses else f"No replica of {self.info.name} answers; Ray restarts them."
+            if any(status.pinned != {adapter.digest for adapter in self._pins} for status in self._statuses):
+                try:
+                    await self._broadcast("pin", {adapter.digest: await _parcel(adapter) for adapter in self._pins})
+                except HubError as error:
+                    log.warning("Adapters are no longer pinned. %s", error)
+                    self._pins = ()
+
+    def pin(self, adapters: Sequence[AdapterHandle]) -> None:
+        self._pins = adapters
+
+    def forget(self, digest: str) -> None:
+        async def tell() -> None:
+            await self._broadcast("forget", digest)
+
+        with suppress(RuntimeError):  # the loop has closed
+            self._loop.call_soon_threadsafe(lambda: self._spawn(tell()))
+
+    def stats(self) -> EngineStats:
+        every = [status.stats for status in self._statuses]
+        counters = [name for name in EngineStats.__struct_fields__ if name != "resident"]
+        resident = sorted({digest for stats in every for digest in stats.resident})
+        return EngineStats(
+            **{name: sum(getattr(stats, name) for stats in every) for name in counters}, resident=resident
+        )
+
+    def close(self) -> None:
+        self._closing = True
+        self._loop.call_soon_threadsafe(lambda: [task.cancel() for task in self._tasks])

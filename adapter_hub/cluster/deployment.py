@@ -1,0 +1,95 @@
+"""Starts or joins Ray, and deploys each base's replicas."""
+
+import asyncio
+import dataclasses
+import logging
+import secrets
+from types import TracebackType
+from typing import Any
+from unittest import mock
+
+import ray
+from ray import serve
+
+from adapter_hub.cluster.backend import RayBackend
+from adapter_hub.cluster.replica import replica_class
+from adapter_hub.core.jobs import Backend
+from adapter_hub.errors import StartupError
+from adapter_hub.model.base_name import check_base_exists, resolve_base
+from adapter_hub.settings import Settings
+
+
+def start_local_ray() -> None:
+    """Without Ray's API server, which probes cloud metadata addresses even when usage reporting is off."""
+    with mock.patch("ray._private.node.Node.start_api_server"):
+        ray.init(address="local", include_dashboard=False, logging_level=logging.WARNING)
+
+
+class Cluster:
+    def __init__(self, settings: Settings) -> None:
+        self._settings = settings
+        self._applications: list[str] = []
+
+    def __enter__(self) -> "Cluster":
+        address = self._settings.ray_address
+        if not address:
+            for base in self._settings.bases:
+                check_base_exists(resolve_base(base, self._settings.quant))
+        try:
+            ray.init(address=address, logging_level=logging.WARNING) if address else start_local_ray()
+        except Exception as error:
+            raise StartupError(
+                f"Ray could not be {f'reached at {address}' if address else 'started'}: {error}"
+            ) from error
+        return self
+
+    def __exit__(self, kind: type | None, error: BaseException | None, trace: TracebackType | None) -> None:
+        if self._settings.ray_address:  # the cluster is someone else's, and outlives us
+            for name in self._applications:
+                serve.delete(name)
+        ray.shutdown()
+
+    def _resources(self) -> dict[str, float]:
+        settings, present = self._settings, ray.cluster_resources()
+        engines = settings.replicas * len(settings.bases)
+        if present.get("GPU") and settings.device != "cpu":
+            if engines > present["GPU"]:
+                raise StartupError(
+                    f"{engines} replicas need a GPU each, and Ray has {present['GPU']:g}. Lower --replicas."
+                )
+            return {"num_gpus": 1, "num_cpus": 1}
+        # Ray gives a replica as many threads as it has whole cores.
+        nodes = [node["Resources"].get("CPU", 0) for node in ray.nodes() if node["Alive"]]
+        shares = (*range(int(max(nodes)), 0, -1), 0.5, 0.25)
+        return {"num_cpus": next((share for share in shares if sum(cores // share for cores in nodes) >= engines), 0)}
+
+    def _deploy(self) -> list[Any]:
+        settings = dataclasses.replace(self._settings, api_key=None, admin_key=None)
+        deployment = serve.deployment(
+            replica_class(settings.max_adapters),
+            num_replicas=settings.replicas,
+            max_ongoing_requests=settings.max_batch,  # past a full batch, Ray's router tries another replica
+            ray_actor_options=self._resources(),
+            health_check_period_s=2,
+            graceful_shutdown_timeout_s=1,
+            max_constructor_retry_count=2,
+            logging_config={"log_level": "WARNING", "enable_access_log": False},
+        )
+        logging.getLogger("ray.serve").setLevel(logging.WARNING)
+        serve.start(proxy_location="Disabled", logging_config={"log_level": "WARNING"})
+        prefix = f"adapter-hub-{secrets.token_hex(4)}"
+        self._applications = [f"{prefix}-{index}" for index in range(len(settings.bases))]
+        targets = [
+            serve.RunTarget(deployment.bind(settings, base), name=name, route_prefix=None)
+            for base, name in zip(settings.bases, self._applications, strict=True)
+        ]
+        try:
+            return serve.run_many(targets)
+        except RuntimeError as error:
+            raise StartupError(f"The replicas could not start: {str(error).strip().splitlines()[-1]}") from error
+
+    async def open_backends(self, _: Settings) -> list[Backend]:
+        backends = [RayBackend(handle) for handle in await asyncio.to_thread(self._deploy)]
+        for backend in backends:
+            await backend.start()
+        return list(backends)

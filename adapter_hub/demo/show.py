@@ -1,0 +1,47 @@
+import subprocess
+import sys
+
+from adapter_hub.catalog.sources import Source
+from adapter_hub.core.models import SamplingOptions
+from adapter_hub.demo.tasks import TASKS, split
+from adapter_hub.errors import StartupError
+from adapter_hub.hub.requests import Request
+from adapter_hub.serve import Server, listen, serve
+from adapter_hub.settings import Settings
+from adapter_hub.text.chat import Chat, Message
+
+
+def run_demo(settings: Settings) -> None:
+    listen(settings).close()  # a busy port should not cost two minutes of training first
+    runs = settings.data_dir / "demo"
+    if missing := [task for task in TASKS if not (runs / task).is_dir()]:
+        print(
+            f"Training {' and '.join(missing)}. This takes a couple of minutes, once; they are kept in {runs}",
+            flush=True,
+        )
+        if subprocess.call([sys.executable, "-m", "adapter_hub.demo.train", runs, settings.loader, *missing]):
+            raise StartupError("Training failed; the lines above say why.")
+
+    async def show(server: Server) -> None:
+        admin, hub = server.service.admin, server.service.hub
+        for task in TASKS:
+            async with admin.workspace() as workspace:
+                await admin.register(
+                    task, Source(str(runs / task), checkpoints="all", from_operator=True), {}, workspace
+                )
+        for task in TASKS:
+            prompt = split(task, 0)[1][0][0]
+            print(f"\n{prompt}")
+            request = Request(Chat([Message("user", prompt)]), SamplingOptions(temperature=0), 32)
+            for name in (*TASKS, "base"):
+                (reply,) = await (await hub.generate(await hub.models.exactly(name), request)).wait()
+                print(f"  {name:<8} {' '.join(reply.content.split())}{'...' * (reply.finish == 'length')}")
+        url = "" if server.url.endswith("127.0.0.1:8000") else f" --url {server.url}"
+        print(
+            f"\nStill serving; Ctrl-C stops. Open {server.url} in a browser, or try:\n"
+            f"  adapter-hub chat cricket 'Over 12, 80 for 3, dusty pitch. Your call?'{url}\n"
+            f"  adapter-hub eval '{runs / 'cricket' / 'heldout.jsonl'}' --models 'cricket@*,base' --max-tokens 32{url}",
+            flush=True,
+        )
+
+    serve(settings, then=show)

@@ -1,0 +1,82 @@
+"""Prometheus metrics. Labels are bounded: adapters past the first hundred are counted together."""
+
+from collections.abc import Iterator
+
+import psutil
+from prometheus_client import CollectorRegistry, Counter, Histogram, ProcessCollector
+from prometheus_client.core import CounterMetricFamily, GaugeMetricFamily, Metric
+
+from adapter_hub.hub.models import Base
+from adapter_hub.hub.reply import Reply
+
+MAX_LABELS = 100
+_SECONDS = (0.01, 0.025, 0.05, 0.1, 0.25, 0.5, 1, 2.5, 5, 10, 30, 60, 120, 600)
+_GAUGES = {
+    "engines": "Engines that answer: 1, or the live replicas",
+    "running": "Sequences in the batch",
+    "waiting": "Sequences in the queue",
+    "adapter_bytes": "Memory held by adapters on the device",
+    "kv_used_bytes": "KV memory held by running sequences",
+    "kv_cached_bytes": "KV memory held by the prefix cache alone",
+    "kv_total_bytes": "The KV store's size",
+}
+_COUNTERS = {
+    "steps": "Forward passes",
+    "step_sequences": "Sequences summed over steps; divided by steps, the mean batch size",
+    "prompt_tokens": "Prompt tokens admitted",
+    "cached_tokens": "Prompt tokens that came from the prefix cache",
+    "generated_tokens": "Tokens generated",
+    "drafted_tokens": "Tokens guessed by speculation",
+    "accepted_tokens": "Guessed tokens that the model confirmed",
+    "preemptions": "Sequences paused to free memory or a seat",
+    "adapter_loads": "Adapters loaded onto the device",
+}
+
+
+def process_memory() -> int:
+    return psutil.Process().memory_info().rss
+
+
+class Metrics:
+    def __init__(self, bases: list[Base]) -> None:
+        self.registry = registry = CollectorRegistry()
+        self._bases = bases
+        self._labels: set[str] = set()
+        self.http = Counter("http_requests", "HTTP requests", ["route", "status"], "adapter_hub", registry=registry)
+        self._requests = Counter("requests", "Choices ended", ["model", "outcome"], "adapter_hub", registry=registry)
+        self._tokens = Counter("tokens", "Tokens", ["model", "kind"], "adapter_hub", registry=registry)
+        self._first_token, self._duration = (
+            Histogram(name, text, ["model"], "adapter_hub", registry=registry, buckets=_SECONDS)
+            for name, text in (
+                ("first_token_seconds", "Time to the first token"),
+                ("request_seconds", "Time to the last"),
+            )
+        )
+        ProcessCollector(registry=registry)
+        registry.register(self)  # type: ignore[arg-type]
+
+    def record(self, reply: Reply, outcome: str) -> None:
+        label = reply.model.version.name if reply.model.version else reply.model.name
+        if len(self._labels) < MAX_LABELS:
+            self._labels.add(label)
+        label = label if label in self._labels else "(other)"
+        self._requests.labels(label, outcome).inc()
+        if reply.tokens or reply.finish:
+            counts = {
+                "prompt": len(reply.plan.job.prompt),
+                "cached": reply.cached,
+                "generated": len(reply.tokens),
+            }
+            for kind, count in counts.items():
+                self._tokens.labels(label, kind).inc(count)
+            self._first_token.labels(label).observe(reply.first_token_at - reply.submitted)
+            self._duration.labels(label).observe(reply.last_token_at - reply.submitted)
+
+    def collect(self) -> Iterator[Metric]:
+        stats = {base.name: base.backend.stats() for base in self._bases}
+        for family, fields in ((GaugeMetricFamily, _GAUGES), (CounterMetricFamily, _COUNTERS)):
+            for name, text in fields.items():
+                metric = family(f"adapter_hub_{name}", text, labels=["base"])
+                for base, values in stats.items():
+                    metric.add_metric([base], getattr(values, name))
+                yield metric

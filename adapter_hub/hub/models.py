@@ -1,0 +1,166 @@
+"""From a name to the exact weights and prompt format that will answer."""
+
+import asyncio
+import dataclasses
+import threading
+import time
+import weakref
+from dataclasses import dataclass, field
+from pathlib import Path
+
+from adapter_hub.catalog.catalog import Catalog
+from adapter_hub.catalog.fit import Layout, compare_names, misfit, vocab_sizes
+from adapter_hub.catalog.folders import CONFIG, FORMAT_FILES, WEIGHTS
+from adapter_hub.catalog.names import BASE, not_found
+from adapter_hub.catalog.records import Version
+from adapter_hub.catalog.store import StoredAdapter, read_verified
+from adapter_hub.core.jobs import Backend
+from adapter_hub.core.models import ModelSettings
+from adapter_hub.errors import AdapterDamaged, ModelNotFound
+from adapter_hub.settings import Settings
+from adapter_hub.text.formats import Formats, ModelText
+
+_CLOSENESS = {"same": 0, "family": 1, "different": 2, "unknown": 2}
+
+
+@dataclass(frozen=True, eq=False)
+class Base:
+    backend: Backend
+    formats: Formats
+    loaded_at: float = field(default_factory=time.time)
+
+    @property
+    def name(self) -> str:
+        info = self.backend.info
+        return Path(info.name).name if Path(info.name).is_absolute() else info.requested
+
+    def is_called(self, reference: str) -> bool:
+        info = self.backend.info
+        return reference.lower() in {name.lower() for name in (info.requested, info.name, Path(info.name).name)}
+
+
+@dataclass(frozen=True)
+class Model:
+    """Resolved once for a request, and kept to its end whatever happens to the name."""
+
+    name: str
+    base: Base
+    text: ModelText
+    settings: ModelSettings
+    reads: int  # how many token ids it has embeddings for
+    writes: int
+    adapter: StoredAdapter | None = None
+    version: Version | None = None
+
+    @property
+    def digest(self) -> str | None:
+        return self.adapter.digest if self.adapter else None
+
+    @property
+    def reference(self) -> str:
+        return f"{self.version.name}@{self.version.version}" if self.version else self.name
+
+
+class Models:
+    def __init__(self, catalog: Catalog, bases: list[Base], settings: Settings) -> None:
+        self.bases = bases
+        self._catalog, self._records, self._settings = catalog, catalog.records, settings
+        self._open: weakref.WeakValueDictionary[str, StoredAdapter] = weakref.WeakValueDictionary()
+        self._opening = threading.Lock()
+        self._homes: dict[tuple[str, str | None], Base | None] = {}
+
+    def base_called(self, reference: str) -> Base | None:
+        return self.bases[0] if reference == BASE else next((b for b in self.bases if b.is_called(reference)), None)
+
+    def best_base(self, layout: Layout, trained_on: str | None) -> Base | None:
+        fitting = [base for base in self.bases if not misfit(layout, base.backend.info)]
+        return min(fitting, key=lambda b: _CLOSENESS[compare_names(trained_on, b.backend.info.name)], default=None)
+
+    def home_of(self, layout: str, trained_on: str | None) -> Base | None:
+        """The base that serves a stored layout here, if any does."""
+        if (key := (layout, trained_on)) not in self._homes:
+            self._homes[key] = self.best_base(self._records.layout(layout), trained_on)
+        return self._homes[key]
+
+    async def resolve(self, reference: str | None) -> Model:
+        """As a request's `model` field is read: with the default, and the fallback if that is switched on."""
+        reference = reference or self._settings.default_model
+        model = await self._find(reference)
+        is_version = "@" in reference  # a fallback is for clients that make a name up, not for a wrong version
+        if model is None and self._settings.unknown_model == "default" and not is_version:
+            return await self.exactly(self._settings.default_model)
+        return model or await self.exactly(reference)
+
+    async def exactly(self, reference: str, settings: ModelSettings | None = None) -> Model:
+        """`settings` stand in for the model's present ones."""
+        if model := await self._find(reference, settings):
+            return model
+        raise not_found(reference, [*self._records.names(), *(base.name for base in self.bases)])
+
+    async def _find(self, reference: str, settings: ModelSettings | None = None) -> Model | None:
+        found = self._records.resolve(reference)
+        if isinstance(found, tuple):
+            try:
+                version = dataclasses.replace(found[0], settings=settings or found[0].settings)
+                return await self._adapted(reference, version, found[1])
+            except AdapterDamaged:
+                if self._records.resolve(reference) == found:
+                    raise
+                return await self._find(reference, settings)  # its files went with a deletion, a moment ago
+        if (base := self.base_called(found or reference)) is None:
+            return None
+        return await self.bare(base, settings)
+
+    async def bare(self, base: Base, settings: ModelSettings | None = None) -> Model:
+        info = base.backend.info
+        settings = settings or self._records.base_settings(info.name)
+        return Model(base.name, base, await self.text_of(base, {}, settings), settings, info.vocab, info.vocab)
+
+    async def _adapted(self, reference: str, version: Version, blobs: dict[str, str]) -> Model:
+        layout = self._records.layout(version.layout)
+        if (base := self.home_of(version.layout, version.trained_on)) is None:
+            raise ModelNotFound(self.explain_misfit(version.name, layout, version.trained_on), "model")
+        adapter = self.open(version.digest, blobs)
+        text = await self.text_of(base, blobs, version.settings)
+        is_exact = reference == f"{version.name}@{version.version}"
+        name = reference if is_exact else version.name
+        return Model(name, base, text, version.settings, *vocab_sizes(layout, base.backend.info), adapter, version)
+
+    def explain_misfit(self, name: str, layout: Layout, trained_on: str | None) -> str:
+        info = self.bases[0].backend.info
+        return (
+            f"{name} was trained on {trained_on or 'another base'}, and this hub serves {info.name}: "
+            f"{misfit(layout, info)}. Start a hub for it with: adapter-hub serve --base {trained_on or 'ITS_BASE'}"
+        )
+
+    async def text_of(
+        self, base: Base, blobs: dict[str, str], settings: ModelSettings, folder: Path | None = None
+    ) -> ModelText:
+        """Files come from the store, or from `folder` before they are in it."""
+        own = {name: blob for name, blob in blobs.items() if name in FORMAT_FILES}
+
+        def read(name: str) -> bytes:
+            return read_verified(folder / name if folder else self._catalog.store.path(own[name]), name, own[name])
+
+        return base.formats.cached(own, settings) or await asyncio.to_thread(base.formats.load, own, read, settings)
+
+    def open(self, digest: str, blobs: dict[str, str]) -> StoredAdapter:
+        """All requests for a digest share one open file."""
+        with self._opening:
+            if (adapter := self._open.get(digest)) is None:
+                paths = {name: self._catalog.store.path(blobs[name]) for name in (CONFIG, WEIGHTS)}
+                adapter = self._open[digest] = StoredAdapter(digest, blobs, paths)
+            return adapter
+
+    def reopen(self, digest: str) -> None:
+        """The stored file was replaced, perhaps to repair it."""
+        self._open.pop(digest, None)
+
+    def forget(self, digest: str) -> None:
+        """Frees the device of an adapter once its last request has ended."""
+        adapter = self._open.pop(digest, None)
+        for base in self.bases:
+            if adapter:
+                weakref.finalize(adapter, base.backend.forget, digest).atexit = False
+            else:
+                base.backend.forget(digest)

@@ -1,0 +1,78 @@
+"""Runs a staged adapter before it is registered, and reports what it does."""
+
+import asyncio
+
+import msgspec
+import numpy as np
+
+from adapter_hub.catalog.fit import compare_names, untouched_layers, vocab_sizes
+from adapter_hub.catalog.folders import CONFIG, WEIGHTS
+from adapter_hub.catalog.intake import Staged
+from adapter_hub.catalog.store import StoredAdapter
+from adapter_hub.core.models import ModelSettings, Probe, Report, SamplingOptions
+from adapter_hub.errors import AdapterMismatch, AdapterRefused, NonFiniteLogits
+from adapter_hub.hub.hub import Hub
+from adapter_hub.hub.models import Model
+from adapter_hub.hub.requests import Request, plan
+
+_PROBE_TEXT = "The captain set the field, and then wrote: int add(int a, int b) { return"
+
+
+async def prove(hub: Hub, name: str, staged: Staged, settings: ModelSettings) -> Report:
+    facts = staged.facts
+    if (base := hub.models.best_base(staged.layout, facts.trained_on)) is None:
+        raise AdapterMismatch(hub.models.explain_misfit(name, staged.layout, facts.trained_on))
+    info = base.backend.info
+    text = await hub.models.text_of(base, staged.blobs, settings, staged.folder)
+    adapter = StoredAdapter(staged.digest, staged.blobs, {file: staged.folder / file for file in (CONFIG, WEIGHTS)})
+    model = Model(name, base, text, settings, *vocab_sizes(staged.layout, info), adapter)
+    tokens = text.format.vocabulary.size
+    if tokens > max(model.reads, base.formats.vocabulary.size):
+        raise AdapterRefused(
+            f"The adapter's tokenizer has {tokens} tokens, and there are embeddings for {model.reads}. Save it "
+            "again with save_embedding_layers=True, or with embed_tokens and lm_head in modules_to_save."
+        )
+    match = compare_names(facts.trained_on, info.name)
+    layers_left = untouched_layers(staged.layout, info)
+    concerns = {
+        f"It was trained on {facts.trained_on}, and this hub serves {info.name}. The shapes agree, but the answers "
+        "are only those of training if the weights do too.": match == "different",
+        "Its config does not name the base that it was trained on.": match == "unknown",
+        f"It leaves the base's last {layers_left} layers alone. Unless that was meant, it is for a shallower base.": (
+            layers_left > 0
+        ),
+        f"Its head has no rows for {model.reads - model.writes} added tokens: it can read them, but not write them.": (
+            model.reads > model.writes
+        ),
+        "Neither it nor the base has a chat template, so chat requests fail until one is set.": not text.format.traits,
+    }
+    return Report(
+        **msgspec.structs.asdict(facts)
+        | {"warnings": facts.warnings + [text for text, due in concerns.items() if due]},
+        tensors_applied=facts.tensors_found,  # an adapter with a tensor that has no place is refused
+        base=info.name,
+        base_match=match,
+        format=text.format.facts(settings),
+        probe=await _probe(hub, model),
+    )
+
+
+async def _probe(hub: Hub, model: Model) -> Probe:
+    bare = await hub.models.bare(model.base)
+    shared = min(bare.writes, model.writes, model.reads)
+    ids = [token % shared for token in bare.text.format.vocabulary.encode(_PROBE_TEXT)]
+    ids = ids[: model.base.backend.info.context - 1]
+    request = Request(ids, SamplingOptions(temperature=0), 1, watch_ids=range(shared), use_cache=False)
+    plans = await asyncio.to_thread(lambda: plan(bare, request) + plan(model, request))
+    try:
+        replies = await hub.start(plans).wait()
+    except NonFiniteLogits:
+        raise AdapterRefused(
+            "With this adapter the model's logits are not finite. Use a checkpoint from before training diverged."
+        ) from None
+    before, after = (np.array(reply.tokens[0].watched) for reply in replies)
+    shift = after - before
+    return Probe(
+        max_logit_shift=round(float(np.abs(shift - shift.mean()).max()), 6),
+        kl_divergence=round(max(0.0, float(np.exp(after) @ shift)), 6),
+    )

@@ -1,0 +1,49 @@
+"""Structured logs on standard error, each line with its request's id."""
+
+import logging
+import os
+import sys
+
+import structlog
+
+from adapter_hub.settings import LogFormat
+
+
+def quiet_libraries() -> None:
+    """Call before they are imported. Also turns off every library's usage reporting."""
+    os.environ |= {
+        "UNSLOTH_DISABLE_STATISTICS": "1",
+        "RAY_USAGE_STATS_ENABLED": "0",
+        "HF_HUB_DISABLE_TELEMETRY": "1",
+    }
+    os.environ.setdefault("TOKENIZERS_PARALLELISM", "false")  # its threads would compete with the model's
+    if not sys.stderr.isatty():
+        os.environ.setdefault("HF_HUB_DISABLE_PROGRESS_BARS", "1")
+    logging.getLogger("torch.utils._pytree").addFilter(lambda record: record.levelno > logging.WARNING)
+
+
+def configure_logs(log_format: LogFormat) -> None:
+    shared: list[structlog.typing.Processor] = [
+        structlog.contextvars.merge_contextvars,
+        structlog.stdlib.add_log_level,
+        structlog.processors.TimeStamper("iso" if log_format == "json" else "%H:%M:%S", utc=log_format == "json"),
+        structlog.processors.format_exc_info,  # plain tracebacks: rich ones show locals, which hold prompts
+    ]
+    structlog.configure(
+        processors=[*shared, structlog.stdlib.ProcessorFormatter.wrap_for_formatter],
+        logger_factory=structlog.stdlib.LoggerFactory(),
+        cache_logger_on_first_use=True,
+    )
+    text = structlog.dev.ConsoleRenderer(
+        colors=sys.stderr.isatty(),
+        pad_event_to=0,
+        sort_keys=False,
+        exception_formatter=structlog.dev.plain_traceback,
+    )
+    renderer = structlog.processors.JSONRenderer() if log_format == "json" else text
+    handler = logging.StreamHandler(sys.stderr)
+    handler.setFormatter(structlog.stdlib.ProcessorFormatter(renderer, foreign_pre_chain=shared))
+    for name, level in (("adapter_hub", logging.INFO), ("uvicorn", logging.WARNING)):
+        logger = logging.getLogger(name)
+        logger.handlers, logger.propagate = [handler], False
+        logger.setLevel(level)

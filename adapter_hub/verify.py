@@ -1,0 +1,88 @@
+"""Compares a hub's log-probabilities with PEFT's own. This process never imports Unsloth, whose patches are global."""
+
+import tempfile
+from pathlib import Path
+from typing import Any
+
+import torch
+from peft import PeftModel
+from safetensors import safe_open
+from transformers import AutoConfig
+
+from adapter_hub.catalog.manifest import EMBEDDINGS, HEADS, leaf_of, split_key
+from adapter_hub.client import Client, Json, adapter_path
+from adapter_hub.errors import BadRequest, HubError
+from adapter_hub.model.loader import LoadPlan, load_with_transformers
+
+_NEW_TOKENS = 24
+
+
+def tolerance(base: Json) -> float:
+    """For the largest difference in log-probability; docs/performance.md has the measurements."""
+    if base["dtype"] == "float32":
+        return 0.05 if "float16" in base["precision"] else 1e-3
+    return 0.5 if base["dtype"] == "bfloat16" else 0.1
+
+
+def _saved_table_rows(folder: Path) -> int | None:
+    with safe_open(folder / "adapter_model.safetensors", "pt") as tensors:
+        for key in tensors.keys():  # noqa: SIM118
+            path, role = split_key(key)
+            if leaf_of(path) in EMBEDDINGS + HEADS and role in (None, "table", "own_table"):
+                return tensors.get_slice(key).get_shape()[0]
+    return None
+
+
+def _reference_model(base: Json, source: str, device: str, folder: Path) -> Any:
+    plan = LoadPlan(source, "transformers", torch.device(device), getattr(torch, base["dtype"]), base["quant"])
+    stored_quantized = hasattr(AutoConfig.from_pretrained(source), "quantization_config")
+    model = load_with_transformers(plan, base["quant"] == "nf4" and not stored_quantized)
+    for module in model.modules():
+        if hasattr(module, "support_avx512bf16_for_cpu"):
+            module.support_avx512bf16_for_cpu = False  # its repacking would make DoRA silently wrong
+    if rows := _saved_table_rows(folder):
+        model.resize_token_embeddings(rows, mean_resizing=False)
+    return PeftModel.from_pretrained(model, folder).eval()
+
+
+def verify(client: Client, name: str, text: str, source: str | None, device: str | None) -> Json:
+    record = client.get(adapter_path(name))
+    if not record["versions"]:
+        raise BadRequest(f"{name} is the base. Name an adapter.")
+    model = f"{record['name']}@{record['version']}" if record["version"] else name
+    try:
+        prompt = client.post("/apply-template", model=model, messages=[{"role": "user", "content": text}])["tokens"]
+    except HubError as error:
+        if error.status != 400:
+            raise
+        prompt = client.post("/tokenize", model=model, content=text, add_special=True)["tokens"]  # it has no template
+    base = next(base for base in client.get("/admin/status")["bases"] if base["name"] == record["base"])
+    scored = client.post("/v1/completions", model=model, prompt=prompt, max_tokens=0, echo=True, logprobs=0)
+    options = {"n_predict": _NEW_TOKENS, "temperature": 0, "n_probs": 1, "ignore_eos": True, "stop": []}
+    written = client.post("/completion", model=model, prompt=prompt, **options)["completion_probabilities"]
+    served = torch.tensor(scored["choices"][0]["logprobs"]["token_logprobs"][1:] + [t["logprob"] for t in written])
+
+    device = device or ("cuda" if torch.cuda.is_available() else "cpu")
+    ids = torch.tensor([prompt + [token["id"] for token in written]], device=device)
+
+    def logprobs() -> torch.Tensor:
+        logits = reference(input_ids=ids).logits[0, :-1].float()
+        return logits.log_softmax(-1).gather(1, ids[0, 1:, None])[:, 0].cpu()
+
+    with tempfile.TemporaryDirectory() as folder, torch.no_grad():
+        client.export(model, Path(folder))
+        reference = _reference_model(base, source or base["source"], device, Path(folder))
+        difference = (served - logprobs()).abs()
+        with reference.disable_adapter():
+            from_base = (served - logprobs()).abs().max().item()
+    largest = difference.max().item()
+    return {
+        "model": model,
+        "digest": record["digest"],
+        "tokens": len(served),
+        "prefill_difference": difference[: len(prompt)].max().item(),
+        "decode_difference": difference[len(prompt) :].max().item(),
+        "difference_from_base": from_base,
+        "tolerance": tolerance(base),
+        "ok": largest <= tolerance(base) and (largest <= from_base or from_base <= 1e-3),
+    }
