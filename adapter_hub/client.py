@@ -40,7 +40,7 @@ def adapter_path(reference: str, action: str = "") -> str:
 
 def files_to_upload(candidates: list[Candidate]) -> dict[str, Path]:
     """Only what serving needs, under names that keep the run's shape."""
-    files = {}
+    files: dict[str, Path] = {}
     for candidate in candidates:
         folder, run = candidate.folder, candidate.run
         paths = [folder / name for name in (CONFIG, weights_in(folder).name, TRAINER_STATE, *FORMAT_FILES)]
@@ -85,7 +85,7 @@ class Client:
             content = response.read()
             return json.loads(content) if content and "json" in response.headers["content-type"] else None
 
-    def post(self, path: str, **body: Any) -> Any:
+    def post(self, path: str, /, **body: Any) -> Any:
         return self.call("POST", path, body)
 
     def events(self, path: str, **body: Any) -> Iterator[Json]:
@@ -108,7 +108,7 @@ class Client:
                 "data": {"settings": json.dumps(fields)},
                 "params": {"name": fields["name"]},
             }
-            return self.call("POST", "/admin/adapters", **options)
+            return self.call("POST", "/admin/adapters", None, **options)
 
     def export(self, reference: str, folder: Path) -> None:
         zipfile.ZipFile(io.BytesIO(self.download(adapter_path(reference, "/export")))).extractall(folder)

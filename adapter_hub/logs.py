@@ -26,14 +26,10 @@ def configure_logs(log_format: LogFormat) -> None:
     shared: list[structlog.typing.Processor] = [
         structlog.contextvars.merge_contextvars,
         structlog.stdlib.add_log_level,
+        structlog.stdlib.ExtraAdder(),
         structlog.processors.TimeStamper("iso" if log_format == "json" else "%H:%M:%S", utc=log_format == "json"),
         structlog.processors.format_exc_info,  # plain tracebacks: rich ones show locals, which hold prompts
     ]
-    structlog.configure(
-        processors=[*shared, structlog.stdlib.ProcessorFormatter.wrap_for_formatter],
-        logger_factory=structlog.stdlib.LoggerFactory(),
-        cache_logger_on_first_use=True,
-    )
     text = structlog.dev.ConsoleRenderer(
         colors=sys.stderr.isatty(),
         pad_event_to=0,

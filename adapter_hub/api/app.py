@@ -29,7 +29,7 @@ from adapter_hub.api.service import Incoming, Service
 from adapter_hub.api.wire import Answer, Json
 from adapter_hub.errors import BadRequest, HubError
 
-_DIALECTS = (chat, completions, responses, llama, systemone, score, models, admin, evals, status)
+DIALECTS = (chat, completions, responses, llama, systemone, score, models, admin, evals, status)
 
 
 def _on_error(request: Incoming, caught: Exception) -> Answer:
@@ -70,7 +70,7 @@ async def openapi(request: Incoming) -> Json:
 def create_app(service: Service) -> Gateway:
     origins = list(service.settings.cors_origins)
     app = Litestar(
-        route_handlers=[openapi, *(route for dialect in _DIALECTS for route in dialect.ROUTES)],
+        route_handlers=[openapi, *(route for dialect in DIALECTS for route in dialect.ROUTES)],
         exception_handlers={Exception: _on_error},
         cors_config=CORSConfig(allow_origins=origins, expose_headers=["*"]) if origins else None,
         openapi_config=OpenAPIConfig(

@@ -1,6 +1,7 @@
 """What every request passes through first: its id, its path, access, readiness, the log, and its client leaving."""
 
 import asyncio
+import logging
 import re
 import time
 import uuid
@@ -16,7 +17,7 @@ from adapter_hub.errors import ClientLeft, HubError, Unavailable
 
 Message = dict[str, Any]
 _POLLED = ("/health", "/metrics", "/admin/status", "/admin/evals", "/console/")
-log = structlog.get_logger("adapter_hub.requests")
+log = logging.getLogger(__name__)
 
 
 class _Exchange:
@@ -115,11 +116,5 @@ class Gateway:
             self._service.hub.metrics.http.labels(route, status).inc()
         if scope["method"] != "GET" or not route.startswith(_POLLED):
             milliseconds = round((time.perf_counter() - began) * 1000, 1)
-            log.info(
-                "request",
-                method=scope["method"],
-                route=route,
-                status=status,
-                ms=milliseconds,
-                **scope["state"]["log"],
-            )
+            fields = {"method": scope["method"], "route": route, "status": status, "ms": milliseconds}
+            log.info("request", extra=fields | scope["state"]["log"])

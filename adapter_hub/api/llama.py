@@ -122,9 +122,8 @@ async def props(request: Incoming) -> Json:
     """The context length, template and defaults of the default model, or of `?model=`."""
     model = await wire.choose_model(request, request.query_params.get("model"))
     info, form = model.base.backend.info, model.text.format
-    defaults = {"temperature": 1.0} | model.text.sampling.chosen() | model.settings.chosen()
     return wire.identity(model) | {
-        "default_generation_settings": {"n_ctx": info.context, "params": defaults},
+        "default_generation_settings": {"n_ctx": info.context, "params": model.sampling_defaults},
         "total_slots": hub_of(request).settings.max_batch,
         "model_alias": model.name,
         "model_path": model.base.name,

@@ -71,7 +71,7 @@ class CompletionFields(SamplingOptions, kw_only=True):
 
     def request(self, prompt: Chat | RawPrompt, limit: int | None = None, **more: Any) -> Request:
         limit = next((value for value in (limit, self.max_tokens, self.n_predict) if value is not None), -1)
-        penalty = {"repetition_penalty": self.repeat_penalty} if self.repeat_penalty else {}
+        penalty: dict[str, Any] = {"repetition_penalty": self.repeat_penalty} if self.repeat_penalty else {}
         return Request(
             prompt,
             SamplingOptions(**penalty | self.chosen()),

@@ -15,7 +15,7 @@ from adapter_hub.core.models import ModelSettings
 from adapter_hub.errors import ModelNotFound
 
 _VERSIONS = """
-    SELECT name, version, digest, step, layout, trained_on, size, settings, versions.created_at
+    SELECT name, version, digest, step, layout, trained_on, size, versions.created_at, settings
     FROM versions JOIN adapters USING (name) JOIN contents USING (digest)
 """
 
@@ -29,8 +29,8 @@ class Version:
     layout: str
     trained_on: str | None
     size: int
-    settings: ModelSettings
     created_at: float
+    settings: ModelSettings
 
 
 def decode_settings(text: str | None) -> ModelSettings:
@@ -39,7 +39,7 @@ def decode_settings(text: str | None) -> ModelSettings:
 
 def _versions(db: Connection, condition: str, *values: Any) -> list[Version]:
     rows = db.execute(f"{_VERSIONS} WHERE {condition} ORDER BY name, version", values)
-    return [Version(**dict(row) | {"settings": decode_settings(row["settings"])}) for row in rows]
+    return [Version(*row[:-1], decode_settings(row["settings"])) for row in rows]  # type: ignore[call-arg]
 
 
 def known_names(db: Connection) -> list[str]:

@@ -10,13 +10,18 @@ from collections.abc import Collection, Iterator
 from contextlib import contextmanager, suppress
 from pathlib import Path
 
+import numpy as np
 from blake3 import blake3
 from filelock import FileLock, Timeout
 
 from adapter_hub.catalog.folders import CONFIG, WEIGHTS
 from adapter_hub.catalog.manifest import read_manifest
-from adapter_hub.core.adapters import AdapterData
+from adapter_hub.catalog.tensor_file import Buffer
+from adapter_hub.core.adapters import AdapterData, Manifest
 from adapter_hub.errors import AdapterDamaged
+
+_MANIFESTS = 32
+_recent_manifests: dict[tuple[bytes, bytes], Manifest] = {}
 
 
 def hash_file(path: Path) -> str:
@@ -49,8 +54,14 @@ def read_verified(path: Path, name: str, blob: str) -> bytes:
     return content
 
 
-def parse_adapter(config: bytes, weights: bytearray) -> AdapterData:
-    return AdapterData(read_manifest(json.loads(config), weights), weights)
+def parse_adapter(config: bytes, weights: Buffer) -> AdapterData:
+    """A run's checkpoints share their config and header, and so their manifest."""
+    key = (config, bytes(weights[: 8 + int.from_bytes(bytes(weights[:8]), "little")]))
+    manifest = _recent_manifests.pop(key, None) or read_manifest(json.loads(config), weights)
+    _recent_manifests[key] = manifest
+    for stale in list(_recent_manifests)[:-_MANIFESTS]:
+        _recent_manifests.pop(stale, None)
+    return AdapterData(manifest, weights)
 
 
 class StoredAdapter:
@@ -68,12 +79,12 @@ class StoredAdapter:
         self.size = os.fstat(self._file.fileno()).st_size
         self._reading = threading.Lock()
 
-    def read_weights(self) -> bytearray:
-        buffer = bytearray(self.size)
+    def read_weights(self) -> np.ndarray:
+        buffer = np.empty(self.size, np.uint8)  # a bytearray would be zeroed first, with the GIL held
         with self._reading:
             self._file.seek(0)
-            self._file.readinto(buffer)
-        if blake3(buffer).hexdigest() != self.blob:
+            self._file.readinto(buffer.data)
+        if blake3(buffer.data).hexdigest() != self.blob:
             raise _damaged(WEIGHTS, self.blob, "no longer matches its digest")
         return buffer
 
@@ -120,7 +131,7 @@ class Store:
             self._remove_workspace(folder)
 
     def sweep_workspaces(self) -> None:
-        for folder in {path.with_suffix("") for path in self._scratch.iterdir() if path.is_dir()}:
+        for folder in {path.with_suffix("") for path in self._scratch.iterdir()}:
             with suppress(Timeout, OSError), FileLock(f"{folder}.lock", timeout=0):
                 self._remove_workspace(folder)
 

@@ -1,3 +1,4 @@
+from collections.abc import Callable
 from typing import Annotated
 
 import typer
@@ -7,7 +8,7 @@ from adapter_hub.cli import adapters, bench, chat, checks, evals, serve, watch
 
 app = typer.Typer(no_args_is_help=True, add_completion=False, pretty_exceptions_enable=False)
 
-_COMMANDS = {
+_COMMANDS: dict[str, dict[str, Callable[..., None]]] = {
     "Run a hub": {"serve": serve.serve, "demo": serve.demo},
     "Manage a running hub": {
         "add": adapters.add,

@@ -1,7 +1,7 @@
 """Tables, JSON and progress. Names and model output are printed as text, never as markup."""
 
 import json
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from datetime import datetime
 from typing import Any
 
@@ -30,7 +30,7 @@ def print_table(headers: Sequence[str], rows: Iterable[Sequence[object]]) -> Non
     out.print(table)
 
 
-def print_facts(facts: dict[str, object], warnings: Iterable[str] = ()) -> None:
+def print_facts(facts: Mapping[str, object], warnings: Iterable[str] = ()) -> None:
     grid = Table.grid(padding=(0, 2))
     grid.add_column(style="dim")
     grid.add_column(overflow="fold")

@@ -81,12 +81,12 @@ def serve(
     ray_address: Annotated[str | None, _option("RAY_ADDRESS", "Default: start a local Ray.", _RAY)] = None,
 ) -> None:
     """Load a base, and serve it and its adapters."""
-    given = dict(locals())
+    given = {name: value for name, value in locals().items() if name in Settings.__dataclass_fields__}
+    given["data_dir"] = _data_dir(data_dir)
     if ray_address and not replicas:
         raise typer.BadParameter("--ray-address needs --replicas.")
     settings = Settings(
-        **{name: value for name, value in given.items() if name in Settings.__dataclass_fields__}
-        | {"data_dir": (data_dir or config.default_data_dir()).expanduser().absolute()},
+        **given,
         bases=tuple(dict.fromkeys(base)),
         adapters=tuple(split_pair(pair, "NAME=PATH") for pair in adapter or []),
         adapter_roots=tuple(root.expanduser() for root in adapter_root or []),
@@ -109,12 +109,15 @@ def demo(
     """Train two small adapters on this machine, show them answering, and go on serving."""
     from adapter_hub.demo.tasks import BASE
 
-    folder = (data_dir or config.default_data_dir()).expanduser().absolute()
-    settings = Settings((BASE,), host, port, folder, loader=loader)
+    settings = Settings((BASE,), host, port, _data_dir(data_dir), loader=loader)
     _prepare_process(settings)
     from adapter_hub.demo.show import run_demo
 
     run_demo(settings)
+
+
+def _data_dir(given: Path | None) -> Path:
+    return (given or config.default_data_dir()).expanduser().absolute()
 
 
 def _prepare_process(settings: Settings) -> None:

@@ -8,6 +8,7 @@ from collections.abc import AsyncIterator
 from dataclasses import dataclass
 from pathlib import Path
 
+import numpy as np
 from blake3 import blake3
 from ray import serve
 
@@ -25,7 +26,7 @@ class Parcel:
     """An adapter's two files, on their way to a replica."""
 
     config: bytes
-    weights: bytearray
+    weights: np.ndarray
     blob: str  # the digest that the weights must still have when they arrive
 
 
@@ -47,7 +48,7 @@ def _receive(digest: str, parcel: Parcel) -> StoredAdapter:
     with tempfile.TemporaryDirectory(ignore_cleanup_errors=True) as folder:
         paths = {name: Path(folder, name) for name in (CONFIG, WEIGHTS)}
         paths[CONFIG].write_bytes(parcel.config)
-        paths[WEIGHTS].write_bytes(parcel.weights)
+        paths[WEIGHTS].write_bytes(parcel.weights.data)
         return StoredAdapter(digest, {CONFIG: blake3(parcel.config).hexdigest(), WEIGHTS: parcel.blob}, paths)
 
 

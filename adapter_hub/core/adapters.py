@@ -1,7 +1,7 @@
 """What an adapter's tensors are, and what a base offers them."""
 
 from dataclasses import dataclass
-from typing import Literal, Protocol
+from typing import Any, Literal, Protocol
 
 from msgspec import Struct
 
@@ -51,7 +51,7 @@ class Manifest(Struct, frozen=True):
 @dataclass(frozen=True)
 class AdapterData:
     manifest: Manifest
-    buffer: bytearray  # the whole safetensors file
+    buffer: Any  # the whole safetensors file, in any writable buffer
 
 
 class AdapterHandle(Protocol):

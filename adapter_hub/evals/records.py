@@ -62,7 +62,11 @@ def _json_records(text: str) -> Iterator[Record]:
             end = decoder.raw_decode(text, position)[1]
             yield line, parse_json(text[position:end])
         except (ValueError, RecursionError) as error:
-            reason = f"{error.msg} (line {error.lineno}, column {error.colno})" if hasattr(error, "msg") else error  # type: ignore[attr-defined]
+            reason = (
+                f"{error.msg} (line {error.lineno}, column {error.colno})"
+                if isinstance(error, json.JSONDecodeError)
+                else error
+            )
             yield line, ValueError(f"it is not valid JSON: {reason}")
             if closing or (end := text.find("\n", position)) < 0:
                 return

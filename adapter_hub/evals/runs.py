@@ -66,7 +66,9 @@ class Evaluations:
             models[baseline] = await self._hub.models.exactly(baseline)
         await asyncio.to_thread(_check_rows, list(models.values()), examples, filename)
         contestants = {
-            name: Contestant(m.reference, m.digest, m.base.backend.info.name, m.version and m.version.step, m.settings)
+            name: Contestant(
+                m.reference, m.digest, m.base.backend.info.name, m.version.step if m.version else None, m.settings
+            )
             for name, m in models.items()
         }
         run_plan, run_id = (

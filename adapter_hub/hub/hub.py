@@ -45,4 +45,5 @@ class Hub:
 
     def _ended(self, reply: Reply, outcome: str) -> None:
         self._in_flight -= not reply.plan.job.background
-        self.metrics.record(reply, outcome)
+        if reply.plan.is_counted:
+            self.metrics.record(reply, outcome)

@@ -53,7 +53,7 @@ class Metrics:
             )
         )
         ProcessCollector(registry=registry)
-        registry.register(self)  # type: ignore[arg-type]
+        registry.register(self)
 
     def record(self, reply: Reply, outcome: str) -> None:
         label = reply.model.version.name if reply.model.version else reply.model.name

@@ -7,6 +7,7 @@ import time
 import weakref
 from dataclasses import dataclass, field
 from pathlib import Path
+from typing import Any
 
 from adapter_hub.catalog.catalog import Catalog
 from adapter_hub.catalog.fit import Layout, compare_names, misfit, vocab_sizes
@@ -55,6 +56,10 @@ class Model:
     @property
     def digest(self) -> str | None:
         return self.adapter.digest if self.adapter else None
+
+    @property
+    def sampling_defaults(self) -> dict[str, Any]:
+        return {"temperature": 1.0} | self.text.sampling.chosen() | self.settings.chosen()
 
     @property
     def reference(self) -> str:

@@ -1,6 +1,7 @@
 """Runs a staged adapter before it is registered, and reports what it does."""
 
 import asyncio
+import dataclasses
 
 import msgspec
 import numpy as np
@@ -46,9 +47,9 @@ async def prove(hub: Hub, name: str, staged: Staged, settings: ModelSettings) ->
         ),
         "Neither it nor the base has a chat template, so chat requests fail until one is set.": not text.format.traits,
     }
+    facts.warnings += [concern for concern, applies in concerns.items() if applies]
     return Report(
-        **msgspec.structs.asdict(facts)
-        | {"warnings": facts.warnings + [text for text, due in concerns.items() if due]},
+        **msgspec.structs.asdict(facts),
         tensors_applied=facts.tensors_found,  # an adapter with a tensor that has no place is refused
         base=info.name,
         base_match=match,
@@ -65,7 +66,7 @@ async def _probe(hub: Hub, model: Model) -> Probe:
     request = Request(ids, SamplingOptions(temperature=0), 1, watch_ids=range(shared), use_cache=False)
     plans = await asyncio.to_thread(lambda: plan(bare, request) + plan(model, request))
     try:
-        replies = await hub.start(plans).wait()
+        replies = await hub.start([dataclasses.replace(one, is_counted=False) for one in plans]).wait()
     except NonFiniteLogits:
         raise AdapterRefused(
             "With this adapter the model's logits are not finite. Use a checkpoint from before training diverged."

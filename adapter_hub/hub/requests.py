@@ -49,6 +49,7 @@ class Plan:
     is_chat: bool
     one_call: bool
     is_repeat: bool  # a further sample of the prompt before it
+    is_counted: bool = True  # in the metrics
 
 
 def _too_long(model: Model, size: str) -> ContextExceeded:
@@ -129,7 +130,7 @@ def plan(model: Model, request: Request) -> list[Plan]:
     _check_limits(model, request, stop, max_tokens + (len(ids) if request.score_from else 0))
     if request.score_from:
         check_ids(ids[request.score_from :], model.writes, "prompt")
-    chosen = {"temperature": 1.0} | model.text.sampling.chosen() | settings.chosen() | request.sampling.chosen()
+    chosen = model.sampling_defaults | request.sampling.chosen()
     seed = random.getrandbits(64) if request.seed is None else request.seed
     job = Job(
         prompt=ids,

@@ -65,7 +65,7 @@ def fuse(weights: Sequence[Weight], owners: Sequence[nn.Module]) -> Weight | Non
             weight.codes = view
             parameter.data = view.flatten().view(parameter.dtype).view(parameter.shape)
         else:
-            weight.set_(view)  # type: ignore[call-overload]
+            weight.set_(view)
             parameter.data = view
     if not quantized:
         return stacked

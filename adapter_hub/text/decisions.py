@@ -41,7 +41,7 @@ class Question:
 
 
 def letter_ids(vocabulary: Vocabulary) -> list[int]:
-    encoded = [vocabulary.tokenizer.token_to_id(letter) for letter in LETTERS]
+    encoded: list[Any] = [vocabulary.tokenizer.token_to_id(letter) for letter in LETTERS]
     if None in encoded:
         raise BadRequest("This model's tokenizer has no single token for each of A to Z, which decisions need.")
     return encoded

@@ -121,7 +121,7 @@ class Formats:
         own_ids = generation.get("eos_token_id")
         own_ids = [i for i in (own_ids if isinstance(own_ids, list) else [own_ids]) if type(i) is int]
         turn_end = traits and vocabulary.control_pattern.match(traits.after_answer.lstrip())
-        spelled = {
+        spelled: dict[str, list[Any]] = {
             "base": [self.vocabulary.text_of(token) for token in self._end_ids if token < self.vocabulary.size]
             + [self.vocabulary.named_tokens.get("eos_token")],
             "adapter": [named.get("eos_token")] + [vocabulary.text_of(i) for i in own_ids if 0 <= i < vocabulary.size],

@@ -27,7 +27,7 @@ GROWTH = 1 << 20  # characters that a template may add to eight times its input
 class _Generation(Extension):
     """{% generation %} marks what training scores, and renders as its body."""
 
-    tags = {"generation"}  # noqa: RUF012
+    tags = {"generation"}
 
     def parse(self, parser: Parser) -> list[jinja2.nodes.Node]:
         next(parser.stream)

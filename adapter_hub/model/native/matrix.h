@@ -151,10 +151,11 @@ long hub_panel(void) { return PANEL; }
 /* source: [outputs][inputs] in `format`. Returns 0 if a value does not survive the change of format. */
 int hub_pack_dense(const Matrix *m, const char *source, int format) {
     _Alignas(64) float block[LANES][LANES], tail[LANES];
-    ivec lost = {0};
-    long size = bytes_of(format, 1, 1);
+    ivec lost = {0}, down = {0};
+    for (int c = 0; c < LANES; c++) down[c] = c * LANES;
+    long size = bytes_of(format, 1, 1), step = bytes_of(m->format, 1, m->width);
     for (long column = 0; column < panels_in(m) * m->width; column += LANES) {
-        char *panel = panel_of(m, column / m->width);
+        char *first = panel_of(m, column / m->width) + bytes_of(m->format, 1, column % m->width);
         for (long k = 0; k < m->inputs; k += LANES) {
             long count = least(LANES, m->inputs - k);
             for (long c = 0; c < LANES; c++) {
@@ -168,9 +169,8 @@ int hub_pack_dense(const Matrix *m, const char *source, int format) {
                 }
             }
             for (long i = 0; i < count; i++) {
-                vec value;
-                UNROLL for (int c = 0; c < LANES; c++) value[c] = block[c][i];
-                char *to = panel + bytes_of(m->format, 1, (k + i) * m->width + column % m->width);
+                vec value = gather(&block[0][i], down);
+                char *to = first + (k + i) * step;
                 if (m->format == F32) store((float *)to, value);
                 else if (m->format == F16) {
                     lost |= (value > splat(65504)) | (value < splat(-65504));

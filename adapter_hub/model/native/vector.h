@@ -26,6 +26,7 @@ INLINE vec load_bf16(const void *p) {
     return (vec)_mm512_slli_epi32(_mm512_cvtepu16_epi32(_mm256_loadu_si256(p)), 16);
 }
 INLINE void store_f16(void *p, vec v) { _mm256_storeu_si256(p, _mm512_cvtps_ph(v, 0)); }
+INLINE vec gather(const float *p, ivec at) { return _mm512_i32gather_ps((__m512i)at, p, 4); }
 /* code[low four bits of each lane] */
 INLINE vec look_up(const float *code, ivec bits) {
     return _mm512_permutexvar_ps((__m512i)bits, _mm512_loadu_ps(code));
@@ -40,6 +41,7 @@ INLINE vec load_bf16(const void *p) {
     return (vec)_mm256_slli_epi32(_mm256_cvtepu16_epi32(_mm_loadu_si128(p)), 16);
 }
 INLINE void store_f16(void *p, vec v) { _mm_storeu_si128(p, _mm256_cvtps_ph(v, 0)); }
+INLINE vec gather(const float *p, ivec at) { return _mm256_i32gather_ps(p, (__m256i)at, 4); }
 INLINE vec look_up(const float *code, ivec bits) {
     __m256 low = _mm256_permutevar8x32_ps(_mm256_loadu_ps(code), (__m256i)bits);
     __m256 high = _mm256_permutevar8x32_ps(_mm256_loadu_ps(code + 8), (__m256i)bits);

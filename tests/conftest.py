@@ -1,0 +1,77 @@
+"""This process never imports Unsloth, so PEFT's values here are PEFT's own."""
+
+import functools
+import shutil
+
+import pytest
+from hypothesis import HealthCheck, settings
+
+from adapter_hub.logs import quiet_libraries
+
+quiet_libraries()
+settings.register_profile(
+    "seeded", derandomize=True, deadline=None, database=None, suppress_health_check=list(HealthCheck)
+)
+settings.load_profile("seeded")
+
+from tests.support import tiny  # noqa: E402
+from tests.support.hubs import running_hub  # noqa: E402
+
+
+@pytest.fixture(scope="session")
+def bases(tmp_path_factory):
+    return functools.cache(lambda name: tiny.make_base(tmp_path_factory.mktemp("base") / f"tiny-{name}", name))
+
+
+@pytest.fixture(scope="session")
+def base(bases):
+    return bases("qwen3")
+
+
+@pytest.fixture(scope="session")
+def adapters(base, tmp_path_factory):
+    """Three different adapters of `base`. Read-only."""
+    return [tiny.make_adapter(base, tmp_path_factory.mktemp("adapter"), seed) for seed in (1, 2, 3)]
+
+
+@pytest.fixture(scope="session")
+def expected(base, adapters):
+    """PEFT's log-probabilities of PROBE under each of `adapters`, ready to compare with."""
+    from tests.support.hubs import PROBE
+
+    return [pytest.approx(tiny.chosen_logprobs(tiny.reference(base, path), PROBE), abs=1e-3) for path in adapters]
+
+
+@pytest.fixture
+def folder(adapters, tmp_path):
+    """A copy of the first adapter, to edit."""
+    return shutil.copytree(adapters[0], tmp_path / "adapter")
+
+
+@pytest.fixture
+def hub(base, tmp_path):
+    with running_hub(base, tmp_path / "data") as client:
+        yield client
+
+
+@pytest.fixture(scope="session")
+def served(base, adapters, tmp_path_factory):
+    """One hub for tests that change nothing: adapters `a` and `b`, and one with each real template."""
+    root = tmp_path_factory.mktemp("served")
+    with running_hub(base, root / "data") as client:
+        client.add("a", adapters[0])
+        client.add("b", adapters[1])
+        names = (
+            "qwen3",
+            "qwen2_5",
+            "qwen3_instruct_2507",
+            "deepseek_r1_distill",
+            "llama3_1",
+            "gptoss",
+            "qwen3_5_think",
+        )
+        for name in names:
+            copy = shutil.copytree(adapters[0], root / name)
+            (copy / "chat_template.jinja").write_text(tiny.template(name))
+            client.add(name, copy)
+        yield client

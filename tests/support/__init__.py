@@ -1,0 +1,1 @@
+"""Models, hubs and stand-ins that the tests share."""

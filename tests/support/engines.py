@@ -1,0 +1,76 @@
+"""Running jobs straight through an engine."""
+
+import json
+import threading
+from contextlib import contextmanager
+from dataclasses import dataclass, field
+from pathlib import Path
+
+from adapter_hub.catalog.store import parse_adapter
+from adapter_hub.engine.engine import Engine
+from adapter_hub.model.startup import open_runner
+from adapter_hub.settings import MIB, Settings
+
+
+@dataclass(frozen=True)
+class FolderAdapter:
+    folder: Path
+    size: int = 1
+
+    @property
+    def digest(self):
+        return str(self.folder)
+
+    def read(self):
+        config = json.dumps(json.loads((self.folder / "adapter_config.json").read_text())).encode()
+        return parse_adapter(config, bytearray((self.folder / "adapter_model.safetensors").read_bytes()))
+
+
+@dataclass
+class Collected:
+    tokens: list = field(default_factory=list)
+    scores: list = field(default_factory=list)
+    ends: list = field(default_factory=list)
+    ended: threading.Event = field(default_factory=threading.Event)
+
+    def __call__(self, progress):
+        self.tokens += progress.tokens
+        self.scores += progress.scores
+        if progress.finish:
+            self.ends.append(progress)
+            self.ended.set()
+
+    @property
+    def ids(self):
+        return [token.id for token in self.tokens]
+
+    @property
+    def logprobs(self):
+        return [token.logprob for token in self.scores + self.tokens]
+
+
+def run_all(engine, jobs):
+    results = [Collected() for _ in jobs]
+    for job, result in zip(jobs, results, strict=True):
+        engine.submit(job, result)
+    assert all(result.ended.wait(300) for result in results)
+    return results
+
+
+@contextmanager
+def real_engine(base, adjust=None, **options):
+    exact = {"loader": "transformers", "quant": "none", "dtype": "float32", "device": "cpu", "kv_memory": 256 * MIB}
+    settings = Settings((base,), **exact | options)
+
+    def build():
+        runner = open_runner(settings, base, base)
+        if adjust:
+            adjust(runner)
+        return runner
+
+    engine = Engine(build, settings.adapter_memory, settings.max_adapters)
+    try:
+        engine.ready.result()
+        yield engine
+    finally:
+        engine.close()

@@ -1,0 +1,118 @@
+"""A runner with no model, which checks every promise that the engine makes to a real one."""
+
+from concurrent.futures import Future
+from dataclasses import dataclass
+
+from adapter_hub.core.jobs import Job, Token
+from adapter_hub.core.steps import BLOCK, Capacity, Outcome
+from adapter_hub.engine.residency import Residency
+from adapter_hub.engine.scheduler import Scheduler
+from adapter_hub.engine.sequence import Sequence
+from tests.support.engines import Collected
+
+
+@dataclass(frozen=True)
+class NamedAdapter:
+    digest: str
+    size: int = 10
+
+    def read(self):
+        return self
+
+
+def next_token(digest, history):
+    """Mostly short cycles, so that guesses are often right, and sometimes not."""
+    return (history[-1] * 2 + sum(map(ord, digest or "")) + (len(history) % 23 == 0)) % 5 + 1
+
+
+def alone(job):
+    history = list(job.prompt)
+    for _ in range(job.max_tokens):
+        history.append(next_token(job.digest, history))
+    return history[len(job.prompt) :]
+
+
+def job(adapter=None, prompt=20, output=8, first=1, **options):
+    tokens = [first] + [index % 7 + 1 for index in range(prompt - 1)]
+    return Job(tokens, output, NamedAdapter(adapter) if adapter else None, **options)
+
+
+class ScriptedRunner:
+    info = None
+
+    def __init__(self, seats=4, step_tokens=48, blocks=16, fail=lambda step, chunks: None):
+        self.capacity = Capacity(seats, step_tokens, blocks, 1, True, 12)
+        self.fail = fail
+        self.installed, self.store, self.batches, self.violations = set(), {}, [], []
+
+    def stage(self, data):
+        return data
+
+    def install(self, digest, staged):
+        self.installed.add(digest)
+        return staged.size
+
+    def evict(self, digest):
+        self.installed.discard(digest)
+
+    def release(self, key):
+        pass
+
+    def step(self, chunks):
+        self.batches.append([(chunk.job, chunk.size) for chunk in chunks])
+        for chunk in chunks:  # a real step writes before it can fail
+            for position, token in enumerate(chunk.tokens, chunk.start):
+                self.store[chunk.blocks[position // BLOCK], position % BLOCK] = (chunk.job.digest, position, token)
+        self.fail(len(self.batches) - 1, chunks)
+        return [self._outcome(chunk) for chunk in chunks]
+
+    def _outcome(self, chunk):
+        digest, text = chunk.job.digest, chunk.history[: chunk.end] + chunk.draft
+        stored = [self.store.get((chunk.blocks[p // BLOCK], p % BLOCK)) for p in range(len(text))]
+        if stored != [(digest, *pair) for pair in enumerate(text)] or (digest and digest not in self.installed):
+            self.violations.append(chunk)
+        tokens = [Token(next_token(digest, text[: position + 1])) for position in chunk.sampled]
+        return Outcome([Token(chunk.history[position + 1]) for position in chunk.scored], tokens)
+
+
+class ManualReader:
+    """Reads finish when the test says so."""
+
+    def __init__(self):
+        self.pending, self.paused = [], False
+
+    def submit(self, work):
+        self.pending.append((future := Future(), work))
+        if not self.paused:
+            self.finish()
+        return future
+
+    def finish(self):
+        while self.pending:
+            future, work = self.pending.pop(0)
+            future.set_result(work())
+
+
+class Bench:
+    """A scheduler that is stepped by hand, with no thread."""
+
+    def __init__(self, runner=None, slots=8, budget=1000):
+        self.runner, self.reader = runner or ScriptedRunner(), ManualReader()
+        self.scheduler = Scheduler(self.runner, Residency(self.runner, budget, slots, self.reader, lambda: None))
+        self.submitted = []
+
+    def submit(self, job):
+        self.submitted.append((job, result := Collected()))
+        self.scheduler.add(Sequence(len(self.submitted), job, result, list(job.prompt)))
+        return result
+
+    def drain(self):
+        for _ in range(20_000):
+            self.reader.finish()
+            if not self.scheduler.sequences:
+                break
+            self.scheduler.step()
+        assert not self.scheduler.sequences, "a request is stranded"
+        assert self.scheduler.pool.used == 0, "a block has leaked"
+        assert not self.runner.violations
+        assert all(len(result.ends) == 1 for _, result in self.submitted)

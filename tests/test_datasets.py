@@ -1,0 +1,74 @@
+import json
+
+import pytest
+
+from adapter_hub.errors import BadDataset
+from adapter_hub.evals.datasets import read_dataset
+
+PAIRS = [('Café, or "tea"?\nChoose.', "007"), ("2;3", "five")]
+CSV = 'prompt,completion\n"Café, or ""tea""?\nChoose.",007\n2;3,five\n'
+
+
+def turns(prompt, reply, role="role", content="content", names=("user", "assistant")):
+    return [{role: name, content: text} for name, text in zip(names, (prompt, reply), strict=True)]
+
+
+def lines(shape):
+    return "".join(json.dumps(shape(*pair), ensure_ascii=False) + "\n" for pair in PAIRS)
+
+
+PLAIN = lines(lambda p, r: {"prompt": p, "completion": r})
+SAME = {
+    "plain.jsonl": PLAIN,
+    "messages.jsonl": lines(lambda p, r: {"messages": turns(p, r)}),
+    "sharegpt.jsonl": lines(lambda p, r: {"conversations": turns(p, r, "from", "value", ("human", "gpt"))}),
+    "alpaca.jsonl": lines(lambda p, r: {"instruction": p, "input": "", "output": r}),
+    "trl.jsonl": lines(lambda p, r: {"prompt": turns(p, r)[:1], "completion": turns(p, r)[1:]}),
+    "windows.jsonl": ("\n" + PLAIN.replace("\n", "\r\n\r\n")).encode("utf-8-sig"),
+    "array.json": json.dumps([{"Prompt": p, "Completion": r} for p, r in PAIRS], indent=2),
+    "wrapped.json": json.dumps({"data": [{"question": p, "answer": r} for p, r in PAIRS]}),
+    "lines-called.json": PLAIN,
+    "plain.csv": CSV,
+    "excel.csv": CSV.replace("\n", "\r\n").encode("utf-8-sig"),
+    "titled.csv": 'Held-out rows;;\n\n PROMPT ;Completion;\n"Café, or ""tea""?\nChoose.";007;\n;;\n"2;3";five;\n',
+    "unicode.txt": 'prompt\tcompletion\n"Café, or ""tea""?\nChoose."\t007\n2;3\tfive'.encode("utf-16"),
+}
+
+
+@pytest.mark.parametrize("name", SAME)
+def test_every_form_of_the_same_rows_reads_the_same(name):
+    content = SAME[name]
+    examples = read_dataset(content if isinstance(content, bytes) else content.encode(), name)
+    assert [(e.messages, e.expected) for e in examples] == [([{"role": "user", "content": p}], r) for p, r in PAIRS]
+
+
+def test_alpacas_input_follows_its_instruction_and_other_fields_are_kept():
+    (example,) = read_dataset(b'{"system": "s", "instruction": "i", "input": "x", "output": 7, "id": 3}', "a.jsonl")
+    assert [message["content"] for message in example.messages] == ["s", "i\n\nx"]
+    assert (example.expected, example.extra) == ("7", {"id": 3})
+
+
+@pytest.mark.parametrize(
+    ("name", "content", "problem"),
+    [
+        ("a.jsonl", PLAIN + '\n{"prompt": "p"\n' + PLAIN, "line 4: it is not valid JSON"),
+        ("a.jsonl", PLAIN + '{"prompt": "p"}', "line 3: it has no expected reply"),
+        ("a.jsonl", '{"prompt": "p", "completion": "a", "output": "b"}', "line 1: it has both completion and output"),
+        ("a.jsonl", '{"prompt": "p", "completion": "a", "completion": "b"}', "two different values"),
+        ("a.jsonl", '{"prompt": "p", "completion": {"a": 1}}', "not text"),
+        ("a.jsonl", '{"prompt": "\\ud800", "completion": "a"}', "line 1"),
+        ("a.jsonl", '{"messages": [{"role": "narrator", "content": "x"}]}', "'narrator'"),
+        ("a.json", '[\n{"prompt": "p", "completion": "a"},\n7]', "line 3: it is not an object"),
+        ("a.json", '[{"prompt": "p", "completion": "a"},', "cut short"),
+        ("a.csv", CSV + "one, two,three\n", "line 5: it has 3 cells under 2 headers"),
+        ("a.csv", CSV + '"open,cell\n', "line 5: its quoting is broken"),
+        ("a.csv", "prompt,prompt,completion\n", "two columns called prompt"),
+        ("a.csv", "x,y\n1,2\n", "no header row"),
+        ("a.csv", CSV.encode("cp1252"), "line 2 is not UTF-8"),
+        ("a.jsonl", "\n\n", "no rows"),
+    ],
+)
+def test_a_bad_row_is_reported_with_its_line_and_cause(name, content, problem):
+    with pytest.raises(BadDataset) as refused:
+        read_dataset(content if isinstance(content, bytes) else content.encode(), name)
+    assert problem in refused.value.message

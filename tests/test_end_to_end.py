@@ -1,0 +1,70 @@
+"""The demo, as a user runs it: Unsloth's real CPU loader, real training, and SmolLM2 in 4 bits."""
+
+import json
+import os
+import subprocess
+import sys
+from pathlib import Path
+
+import pytest
+
+from tests.support import tiny
+from tests.support.hubs import PROBE, hub_process
+
+EXAMPLES = Path(__file__).parent.parent / "examples"
+
+
+@pytest.fixture(scope="module")
+def demo(tmp_path_factory):
+    root = tmp_path_factory.mktemp("demo")
+    with hub_process(root / "log", "demo", "--data-dir", root, until="Still serving") as hub:
+        hub.runs = root / "demo"
+        yield hub
+
+
+def test_the_demo_trains_two_visibly_different_adapters(demo):
+    log = demo.log.read_text()
+    assert "loaded by unsloth" in log and "nf4 weights" in log and "Runner     packed" in log
+    assert 'cricket  {"pitch": ' in log and "matcher  int calc(int a, int b)" in log
+
+
+def test_the_served_adapter_matches_peft(demo):
+    assert json.loads(demo.cli("verify", "cricket", "--json").stdout)["difference_from_base"] > 1
+
+
+def test_evaluation_ranks_the_trained_checkpoint_above_the_earliest_and_the_base(demo):
+    flags = ["--models", "cricket@1,cricket,base", "--max-tokens", 28, "--json"]
+    earliest, trained, base = json.loads(demo.cli("eval", demo.runs / "cricket/heldout.jsonl", *flags).stdout)[
+        "models"
+    ].values()
+    assert trained["loss"] < earliest["loss"] < base["loss"] and trained["versus_baseline"]["loss"]["high"] < 0
+    assert trained["exact_match"] > 0.7 and earliest["exact_match"] == base["exact_match"] == 0
+
+
+@pytest.mark.parametrize(
+    ("script", "model", "output"),
+    [
+        ("cricket_captain", "cricket", "Bowl spin with a close field."),
+        ("bfm_matcher", "matcher", "matched"),
+        ("llama_server_client", "base", "' Paris'"),
+        ("responses_client", "base", 'get_weather({"ground"'),
+        ("decisions_client", "base", "urgency: "),
+    ],
+)
+def test_each_replaced_servers_example_runs(demo, script, model, output):
+    environment = os.environ | {"API_BASE": f"{demo.url}/v1", "MODEL": model}
+    result = subprocess.run(
+        [sys.executable, EXAMPLES / f"{script}.py"], env=environment, capture_output=True, text=True
+    )
+    assert result.returncode == 0 and output in result.stdout, result.stdout + result.stderr
+
+
+def test_the_python_of_unsloths_gpu_loader_gives_a_model_that_the_hub_serves_exactly(base, adapters):
+    command = [sys.executable, "-m", "tests.support.pretend_gpu", base, adapters[0]]
+    result = subprocess.run(command, capture_output=True, text=True, cwd=EXAMPLES.parent, timeout=600)
+    assert result.returncode == 0, result.stderr[-3000:]
+    served = json.loads(result.stdout.splitlines()[-1])
+    assert served["loader"].startswith("unsloth.models") and served["runner"] == "packed (torch)"
+    assert served["logprobs"] == pytest.approx(
+        tiny.chosen_logprobs(tiny.reference(base, adapters[0], "nf4"), PROBE), abs=1e-3
+    )

@@ -1,0 +1,126 @@
+import csv
+import io
+import json
+import random
+import shutil
+import subprocess
+import time
+
+import pytest
+
+from adapter_hub.evals.metrics import paired_difference
+from tests.support import tiny
+from tests.support.hubs import COMMAND, running_hub, saying, wait_for
+
+ROWS = [
+    {"prompt": "hello", "completion": "{}", "id": 1},
+    {"prompt": "=SUM(A1)", "completion": "the quick fox", "id": 2},
+]
+
+
+@pytest.fixture
+def data(tmp_path):
+    (path := tmp_path / "heldout.jsonl").write_text("".join(json.dumps(row) + "\n" for row in ROWS))
+    return path
+
+
+def finished(hub, run_id):
+    return wait_for(lambda: (run := hub.ok("GET", f"/admin/evals/{run_id}"))["status"] != "running" and run)
+
+
+def test_loss_equals_pefts_on_the_training_text_of_each_adapters_own_template(hub, base, adapters, folder, data):
+    (folder / "chat_template.jinja").write_text(tiny.template("qwen3"))
+    hub.add("a", folder)
+    hub.add("a", adapters[1])
+    models = json.loads(hub.cli("eval", data, "--models", "a@*,base", "--max-tokens", 4, "--json").stdout)["models"]
+    cases = {"a@1": (folder, tiny.template("qwen3")), "a@2": (adapters[1], tiny.CHATML), "base": (None, tiny.CHATML)}
+    assert list(models) == list(cases)
+    for name, (path, template) in cases.items():
+        tokenizer, model, scores = tiny.make_tokenizer(template), tiny.reference(base, path), []
+        for row in ROWS:
+            messages = [{"role": "user", "content": row["prompt"]}, {"role": "assistant", "content": row["completion"]}]
+            ids = tokenizer.apply_chat_template(messages)["input_ids"][:-1]  # up to the end token
+            scores += tiny.chosen_logprobs(model, ids)[-len(tokenizer.encode(row["completion"])) - 1 :]
+        assert models[name]["loss"] == pytest.approx(-sum(scores) / len(scores), abs=1e-4)
+    versus = models["a@1"]["versus_baseline"]["loss"]
+    assert versus["low"] <= versus["difference"] == models["a@1"]["loss"] - models["base"]["loss"] <= versus["high"]
+
+
+def test_rates_a_users_scorer_thresholds_and_exports(hub, adapters, data, tmp_path):
+    hub.add("a", adapters[0])
+    (tmp_path / "mine.py").write_text(
+        "def score(output, expected, row):\n    return row['id'] * (output != expected)\n"
+    )
+    flags = ["eval", data, "--models", "a,base", "--scorer", "mine:score"]
+    with saying(hub, "{}"):
+        passing = ["--threshold", "exact_match>=0.5", "--changed", "any", "--output", tmp_path / "out.csv", "--json"]
+        report = json.loads(hub.cli(*flags, *passing, cwd=tmp_path).stdout)
+        failing = hub.cli(*flags, "--threshold", "score>baseline", "--max-tokens", 1, expect=4, cwd=tmp_path)
+    rates = [report["models"]["a"][name] for name in ("exact_match", "json_valid", "truncated", "score")]
+    assert rates == [0.5, 1.0, 0.0, 1.0] and "100%" in failing.stdout and "must be >" in failing.stderr
+    assert [row["change"] == "better" for row in report["changed"]] == [
+        r["loss"] < r["baseline_loss"] for r in report["changed"]
+    ]
+    exported = list(csv.DictReader(io.StringIO((tmp_path / "out.csv").read_text("utf-8-sig"))))
+    assert [row["prompt"] for row in exported] == ["hello", "'=SUM(A1)"] * 2
+    hub.cli("evals", report["id"], "--output", tmp_path / "out.jsonl")
+    assert json.loads((tmp_path / "out.jsonl").read_text().splitlines()[1])["messages"][0]["content"] == "=SUM(A1)"
+
+
+def test_a_row_that_cannot_fit_is_reported_before_any_work(hub, data):
+    data.write_text(data.read_text() + json.dumps({"prompt": "x " * 5000, "completion": "y"}))
+    assert "line 3: for tiny-qwen3: The prompt has" in hub.cli("eval", data, "--models", "base", expect=1).stderr
+    assert hub.stats()["steps"] == 0 and hub.ok("GET", "/admin/evals")["data"] == []
+
+
+def test_a_run_resumes_after_a_restart_with_the_weights_and_settings_that_it_began_with(base, adapters, tmp_path):
+    body = {
+        "models": ["a"],
+        "data": [{"prompt": f"row {n}", "completion": "hello"} for n in range(60)],
+        "max_tokens": 4,
+    }
+    with running_hub(base, tmp_path) as hub:
+        hub.add("a", adapters[0])
+        wanted = finished(hub, hub.ok("POST", "/admin/evals", **body)["id"])
+        hub.puppet.before_step = lambda _: time.sleep(0.1)
+        cancelled, interrupted = (hub.ok("POST", "/admin/evals", **body)["id"] for _ in range(2))
+        assert hub.ok("POST", f"/admin/evals/{cancelled}/cancel")["status"] == "cancelled"
+        hub.add("a", adapters[1], system="Changed.")
+        wait_for(lambda: hub.ok("GET", f"/admin/evals/{interrupted}")["done"])
+    with running_hub(base, tmp_path) as hub:
+        resumed = finished(hub, interrupted)
+        assert 0 < hub.stats()["generated_tokens"] < 60 * 4, "finished rows are not done again"
+        assert (resumed["status"], resumed["data"]["digest"]) == ("done", wanted["data"]["digest"])
+        assert resumed["models"]["a"]["loss"] == pytest.approx(wanted["models"]["a"]["loss"], abs=1e-5)
+        assert finished(hub, cancelled)["done"] < 60
+
+
+def test_the_paired_interval_covers_the_truth_and_is_narrower_than_the_rows_spread():
+    rng, covered = random.Random(0), 0
+    for _ in range(40):
+        theirs = [rng.gauss(5, 3) for _ in range(50)]
+        interval = paired_difference([(x + rng.gauss(0.2, 0.3), 1) for x in theirs], [(x, 1) for x in theirs])
+        covered += interval["low"] < 0.2 < interval["high"]
+        assert interval["high"] - interval["low"] < 0.3
+    assert 34 <= covered < 40
+
+
+def test_watch_registers_each_finished_checkpoint_without_making_it_current(hub, adapters, expected, data, tmp_path):
+    hub.add("run", adapters[0])
+    run = tmp_path / "run"
+
+    def steps():
+        return [version["step"] for version in hub.ok("GET", "/admin/adapters/run")["versions"]]
+
+    command = [*COMMAND, "watch", run, "--interval", "0.1", "--eval", data, "--max-tokens", "2", "--url", hub.url]
+    with subprocess.Popen(command, stdout=subprocess.DEVNULL) as watcher:
+        try:
+            (shutil.copytree(adapters[1], run / "checkpoint-5") / "trainer_state.json").write_text('{"global_step": 5}')
+            shutil.copytree(adapters[2], run / "checkpoint-10")
+            wait_for(lambda: hub.ok("GET", "/admin/evals")["data"])
+            assert steps() == [None, 5]
+            (run / "checkpoint-10" / "trainer_state.json").write_text('{"global_step": 10}')
+            wait_for(lambda: len(hub.ok("GET", "/admin/evals")["data"]) == 2)
+        finally:
+            watcher.terminate()
+    assert steps() == [None, 5, 10] and (hub.scores("run"), hub.scores("run@3")) == (expected[0], expected[2])

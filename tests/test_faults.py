@@ -1,0 +1,153 @@
+"""Clients that leave or dawdle, engines that fail, and the hub's start and end."""
+
+import json
+import socket
+import threading
+import time
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import ExitStack, closing
+
+import pytest
+from prometheus_client.parser import text_string_to_metric_families
+
+from adapter_hub.hub import metrics
+from tests.support import tiny
+from tests.support.hubs import EXACT, HELLO, events_in, hub_process, running_hub, wait_for
+
+LONG = {"messages": HELLO, "ignore_eos": True, "max_tokens": 4000}
+
+
+def send_raw(hub, body, path="/v1/chat/completions"):
+    """Sends a request, and leaves its reply unread."""
+    connection, payload = socket.socket(), json.dumps(body).encode()
+    connection.setsockopt(socket.SOL_SOCKET, socket.SO_RCVBUF, 4096)
+    connection.connect(("127.0.0.1", hub.base_url.port))
+    head = (
+        f"POST {path} HTTP/1.1\r\nHost: localhost\r\nAuthorization: Bearer k\r\nContent-Length: {len(payload)}\r\n\r\n"
+    )
+    connection.sendall(head.encode() + payload)
+    return closing(connection)
+
+
+def counts(hub):
+    stats = hub.stats()
+    return stats["running"], stats["waiting"]
+
+
+@pytest.mark.parametrize("stream", [True, False])
+def test_a_client_that_leaves_stops_its_work_whether_running_or_queued(base, tmp_path, stream):
+    with running_hub(base, tmp_path, "k", api_key="k", max_batch=1) as hub:
+        hub.puppet.before_step = lambda _: time.sleep(0.05)
+        with send_raw(hub, LONG | {"stream": stream}):
+            with send_raw(hub, LONG | {"stream": stream, "n": 2}):
+                wait_for(lambda: counts(hub) == (1, 2))
+            wait_for(lambda: counts(hub) == (1, 0))
+        wait_for(lambda: counts(hub) == (0, 0))
+        assert hub.stats()["generated_tokens"] < 3000 and hub.stats()["kv_used_bytes"] == 0
+        assert 'outcome="cancelled"} 3.0' in hub.get("/metrics").text
+
+
+def test_a_reader_that_never_reads_stalls_nobody(hub):
+    with send_raw(hub, LONG | {"stream": True, "top_logprobs": 400, "max_tokens": 1000}):  # about 25 MB
+        wait_for(lambda: hub.stats()["generated_tokens"] == 1000)
+        assert hub.chat(ignore_eos=True)["usage"]["completion_tokens"] == 8
+    wait_for(lambda: hub.server.service.hub._in_flight == 0)
+
+
+def test_requests_wait_up_to_the_queue_limit_and_health_answers_while_the_device_is_busy(base, tmp_path):
+    gate = threading.Event()
+    with running_hub(base, tmp_path, max_batch=1, max_queue=3) as hub, ThreadPoolExecutor(3) as pool:
+        hub.puppet.before_step = lambda _: gate.wait(60)
+        waiting = [pool.submit(hub.text) for _ in range(3)]
+        wait_for(lambda: hub.server.service.hub._in_flight == 3)
+        assert "--max-queue" in hub.refusal("/v1/chat/completions", 429, messages=HELLO)["message"]
+        assert hub.get("/health").status_code == hub.get("/v1/models").status_code == 200
+        gate.set()
+        assert len({future.result() for future in waiting}) == 1
+
+
+@pytest.mark.parametrize("cpu_kernel", ["auto", "torch"])
+def test_logits_that_are_not_finite_fail_one_request_of_the_batch(base, adapters, expected, tmp_path, cpu_kernel):
+    poisoned = tiny.make_adapter(base, tmp_path / "poisoned", target_modules=["embed_tokens", "q_proj"])
+
+    def overflow_on_token_7(tensors):
+        for key, tensor in tensors.items():
+            if key.endswith("embedding_A"):
+                tensor[:, 7] = 3e38
+            elif key.endswith("embedding_B"):
+                tensor += 1
+        return tensors
+
+    tiny.edit_tensors(poisoned, overflow_on_token_7)
+    with running_hub(base, tmp_path / "data", cpu_kernel=cpu_kernel) as hub, ThreadPoolExecutor(8) as pool:
+        hub.add("poisoned", poisoned)
+        hub.add("a", adapters[0])
+        hub.puppet.before_step = lambda _: time.sleep(0.02)
+        failing = [
+            pool.submit(hub.refusal, "/v1/completions", 500, model="poisoned", prompt=[7] * 40) for _ in range(4)
+        ]
+        assert list(pool.map(hub.scores, ["a"] * 12)) == [expected[0]] * 12
+        assert {future.result()["code"] for future in failing} == {"non_finite_logits"}
+
+
+def test_when_the_device_thread_dies_requests_get_an_error_and_health_turns_503(hub):
+    def die(chunks):
+        raise SystemExit
+
+    hub.puppet.before_step = die
+    for _ in range(2):
+        assert "device thread died" in hub.refusal("/v1/chat/completions", 503, messages=HELLO)["message"]
+    assert hub.get("/health").status_code == 503
+
+
+def test_while_the_base_loads_health_is_503_and_work_waits(base, tmp_path):
+    with running_hub(base, tmp_path, loading=(loading := threading.Event())) as hub, ThreadPoolExecutor(1) as pool:
+        early = pool.submit(hub.chat)
+        assert (hub.get("/health").status_code, hub.get("/health").json()) == (503, {"status": "loading"})
+        loading.set()
+        assert early.result()["model"] == "tiny-qwen3"
+
+
+def test_a_stream_that_outlasts_the_drain_ends_in_an_error(base, tmp_path):
+    with ThreadPoolExecutor(1) as pool, running_hub(base, tmp_path, drain_seconds=1) as hub:
+        hub.puppet.before_step = lambda _: time.sleep(0.05)
+        endless = pool.submit(hub.post, "/v1/chat/completions", json=LONG | {"stream": True})
+        wait_for(lambda: counts(hub) == (1, 0))
+        hub.stop()
+        assert "shutting down" in events_in(endless.result())[-1]["error"]["message"]
+
+
+def test_sigterm_lets_requests_finish_and_the_logs_hold_ids_but_no_keys_or_prompts(base, tmp_path):
+    flags = ["--base", base, "--data-dir", tmp_path, "--log-format", "json", "--api-key", "hf_right", *EXACT]
+    body = LONG | {"messages": [{"role": "user", "content": "swordfish"}], "max_tokens": 2000, "stream": True}
+    with hub_process(tmp_path / "log", "serve", *flags) as hub, ExitStack() as stack:
+        assert (
+            hub.post(
+                "/v1/completions?key=hf_query", json=body, headers={"authorization": "Bearer hf_wrong"}
+            ).status_code
+            == 401
+        )
+        hub.headers.update({"authorization": "Bearer hf_right", "x-request-id": "trace-1"})
+        hub.refusal("/v1/chat/completions", 400, messages=[{"role": "swordfish"}])
+        response = stack.enter_context(hub.stream("POST", "/v1/chat/completions", json=body))
+        hub.process.terminate()
+        response.read()
+        assert events_in(response)[-1]["timings"]["predicted_n"] == 2000 and hub.process.wait(60) == 0
+    log = hub.log.read_text()
+    assert "hf_" not in log and "swordfish" not in log and "Traceback" not in log
+    last = [json.loads(line) for line in log.splitlines() if line.startswith("{")][-1]
+    assert (last["request_id"], last["status"], last["model"]) == ("trace-1", 200, "tiny-qwen3")
+
+
+def test_metrics_count_by_adapter_with_bounded_labels(hub, adapters, monkeypatch):
+    monkeypatch.setattr(metrics, "MAX_LABELS", 2)
+    for name, path in zip("abc", adapters, strict=True):
+        hub.add(name, path)
+        hub.chat(model=name, ignore_eos=True)
+        hub.get(f"/no/such/{name}")
+    families = text_string_to_metric_families(hub.get("/metrics").text)
+    samples = {(s.name.removeprefix("adapter_hub_"), *s.labels.values()): s.value for f in families for s in f.samples}
+    assert {key[1] for key in samples if key[0] == "requests_total"} == {"a", "b", "(other)"}
+    assert samples["tokens_total", "generated", "a"] == 8 and samples["http_requests_total", "(none)", "404"] == 3
+    assert samples["adapter_loads_total", "tiny-qwen3"] == 3 and samples["first_token_seconds_count", "(other)"] == 1
+    assert samples["adapter_bytes", "tiny-qwen3"] > 0 == samples["waiting", "tiny-qwen3"]

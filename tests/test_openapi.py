@@ -1,0 +1,34 @@
+import subprocess
+import sys
+
+from tests.support.hubs import running_hub
+
+
+def test_the_document_describes_every_route_and_body(served):
+    paths = served.get("/openapi.json").json()["paths"]
+    from adapter_hub.api.app import DIALECTS
+
+    handlers = [handler for dialect in DIALECTS for handler in dialect.ROUTES]
+    operations = [operation for path in paths.values() for operation in path.values()]
+    assert len(operations) == len(handlers) + 1 and all(operation["description"] for operation in operations)
+    assert sum("requestBody" in operation for operation in operations) == sum("body" in h.opt for h in handlers) > 15
+
+
+def test_schemathesis_finds_no_server_error(base, adapters, tmp_path, monkeypatch):
+    monkeypatch.setattr("huggingface_hub.constants.HF_HUB_OFFLINE", True)  # a made-up `repo` must go nowhere
+    options = {"adapters": (("a", str(adapters[0])),), "default_model": "a", "unknown_model": "default"}
+    with running_hub(base, tmp_path / "data", max_seq=256, adapter_roots=(tmp_path / "none",), **options) as hub:
+        flags = ["--checks", "not_a_server_error", "--max-examples", "25", "--generation-deterministic"]
+        flags += [
+            "--phases",
+            "fuzzing",
+            "--suppress-health-check",
+            "all",
+            "--warnings",
+            "off",
+            "--request-timeout",
+            "60",
+        ]
+        command = [sys.executable, "-m", "schemathesis.cli", "run", f"{hub.url}/openapi.json", *flags]
+        result = subprocess.run(command, capture_output=True, text=True, cwd=tmp_path, timeout=600)
+    assert result.returncode == 0 and "passed" in result.stdout, result.stdout[-6000:] + result.stderr[-2000:]

@@ -1,0 +1,107 @@
+"""The hub on a real local Ray."""
+
+import json
+import time
+
+import psutil
+import pytest
+
+from adapter_hub.settings import is_loopback
+from tests.support import tiny
+from tests.support.hubs import EXACT, HELLO, PROBE, events_in, hub_process, wait_for
+from tests.test_tools import FORMAT
+
+ENDLESS = {"model": "a", "messages": HELLO, "stream": True, "ignore_eos": True, "n": 1, "temperature": 1}
+
+
+def on_ray(root, *flags):
+    return hub_process(root / "log", "serve", "--data-dir", root, "--kv-memory", "64MiB", *EXACT, *flags)
+
+
+def replicas_of(hub):
+    children = psutil.Process(hub.process.pid).children(recursive=True)
+    return [child for child in children if child.status() != "zombie" and "ServeReplica" in " ".join(child.cmdline())]
+
+
+class TestTwoReplicas:
+    @pytest.fixture(scope="class")
+    def cluster(self, base, adapters, tmp_path_factory):
+        with on_ray(tmp_path_factory.mktemp("ray"), "--base", base, "--replicas", 2, "--max-batch", 2) as hub:
+            hub.add("a", adapters[0])
+            hub.add("b", adapters[1])
+            children = psutil.Process(hub.process.pid).children(recursive=True)
+            yield hub
+        assert not psutil.wait_procs(children, timeout=30)[1], "Ray's processes end with the hub"
+
+    def test_a_local_ray_stays_on_loopback_and_runs_no_usage_reporter(self, cluster):
+        children = psutil.Process(cluster.process.pid).children(recursive=True)
+        assert not any("dashboard.py" in " ".join(child.cmdline()) for child in children)
+        links = [link for child in children for link in child.net_connections("tcp")]
+        assert links and all(is_loopback(link.laddr.ip.removeprefix("::ffff:")) for link in links)
+
+    def test_answers_equal_the_single_hubs(self, cluster, served, expected):
+        assert [cluster.scores("a"), cluster.scores("b")] == expected[:2]
+        for options in (
+            {"model": "a"},
+            {"model": "base", "temperature": 1, "seed": 3},
+            {"model": "b", "response_format": FORMAT},
+        ):
+            assert cluster.text(**options) == served.text(**options)
+        events = events_in(
+            cluster.post("/v1/completions", json={"model": "a", "prompt": PROBE, "temperature": 0, "stream": True})
+        )
+        whole = served.ok("POST", "/v1/completions", model="a", prompt=PROBE, temperature=0)
+        assert "".join(event["choices"][0]["text"] for event in events) == whole["choices"][0]["text"]
+
+    def test_requests_prefer_the_replica_that_holds_their_adapter_and_spill_when_it_is_full(self, cluster, adapters):
+        def loads():
+            time.sleep(2.5)  # replicas report once a second
+            return cluster.stats()["adapter_loads"]
+
+        cluster.add("c", adapters[2])
+        before = loads()
+        for _ in range(12):
+            cluster.chat(model="c")
+        assert loads() == before
+        with cluster.stream("POST", "/v1/chat/completions", json=ENDLESS | {"model": "c", "n": 12}):
+            wait_for(lambda: cluster.stats()["running"] == 4)
+        wait_for(lambda: cluster.stats()["running"] == cluster.stats()["waiting"] == 0)
+        assert loads() == before + 1 and cluster.stats()["generated_tokens"] < 12 * 4000
+
+    def test_promotion_pinning_deletion_and_evaluation_work(self, cluster, adapters, expected):
+        digest = cluster.add("b", adapters[2], pinned=True)["digest"]
+        assert cluster.scores("b") == expected[2]
+        cluster.ok("POST", "/admin/adapters/b/rollback")
+        assert cluster.scores("b") == expected[1]
+        run = cluster.ok(
+            "POST", "/admin/evals", models=["b@*"], data=[{"prompt": "a", "completion": "b"}], max_tokens=2
+        )
+        wait_for(lambda: cluster.ok("GET", f"/admin/evals/{run['id']}")["status"] == "done")
+        cluster.delete("/admin/adapters/c")
+        cluster.ok("DELETE", "/admin/adapters/b@2")
+        wait_for(lambda: digest not in cluster.stats()["resident"])
+
+    def test_a_killed_replicas_streams_end_in_an_error_and_new_requests_succeed(self, cluster, expected):
+        with cluster.stream("POST", "/v1/chat/completions", json=ENDLESS | {"n": 12}) as response:
+            lines = response.iter_lines()
+            wait_for(lambda: cluster.stats()["running"] == 4)
+            victim = replicas_of(cluster)[0]
+            victim.kill()
+            last = [line for line in lines if line][-1]
+        assert "replica was lost" in json.loads(last[6:])["error"]["message"]
+        assert [cluster.scores("a") for _ in range(6)] == [expected[0]] * 6
+        wait_for(lambda: len(replicas_of(cluster)) == cluster.stats()["engines"] == 2, 180)
+
+
+def test_several_bases_stand_behind_one_url(base, bases, adapters, expected, tmp_path):
+    wide = tiny.make_adapter(bases("wide"), tmp_path / "wide")
+    with on_ray(tmp_path, "--base", base, "--base", bases("wide"), "--replicas", 1) as hub:
+        assert [hub.add(name, path)["base"] for name, path in (("a", adapters[0]), ("w", wide))] == [
+            "tiny-qwen3",
+            "tiny-wide",
+        ]
+        assert hub.scores("a") == expected[0]
+        for name, folder in (("w", wide), ("tiny-wide", None)):
+            assert hub.scores(name) == pytest.approx(
+                tiny.chosen_logprobs(tiny.reference(bases("wide"), folder), PROBE), abs=1e-3
+            )
