@@ -44,14 +44,16 @@ def test_add_by_path_and_by_drop_then_promote_roll_back_edit_and_delete(page, hu
     page.goto(hub.url)
     expect(page.get_by_text("No adapters yet")).to_be_visible()
     button(page, "Add adapter").press("Enter")
-    page.keyboard.type("team/a\t/no/such/folder\n")
+    page.keyboard.type("team/a")
+    page.keyboard.press("Tab")
+    page.keyboard.type("/no/such/folder\n")
     expect(page.get_by_role("alert").filter(has_text="There is no folder")).to_be_visible()
     page.get_by_label("Folder on the server").fill(str(adapters[0]))
     page.keyboard.press("Enter")
     expect(page.get_by_text("28 applied of 28 found")).to_be_visible()
 
     with open(shutil.make_archive(tmp_path / "second", "zip", adapters[1]), "rb") as archive:
-        script = "bytes => { const d = new DataTransfer(); d.items.add(new File([new Uint8Array(bytes)], 'a.zip')); return d }"
+        script = "b => { const d = new DataTransfer(); d.items.add(new File([new Uint8Array(b)], 'a.zip')); return d }"
         page.dispatch_event("main", "drop", {"dataTransfer": page.evaluate_handle(script, list(archive.read()))})
     page.get_by_label("Name, as requests will give it").fill("team/a")
     button(page, "Add").click()

@@ -67,7 +67,7 @@ class Database:
             _migrate(path)
         except (OSError, sqlite3.Error) as error:
             raise StartupError(
-                f"The catalog {path} cannot be opened ({error}). Restore it from a backup, or choose another --data-dir."
+                f"The catalog {path} cannot be opened ({error}). Restore a backup, or choose another --data-dir."
             ) from error
         self._reader, self._writer = _connect(path), _connect(path)
         self._writer.executescript("PRAGMA foreign_keys = ON; PRAGMA synchronous = FULL;")

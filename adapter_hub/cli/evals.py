@@ -69,7 +69,8 @@ def print_report(report: Json) -> None:
     print_table(("model", "step", *(name.replace("_", " ") for name in names), "tokens/s", "better / worse"), rows)
     data = report["data"]
     out.print(
-        f"\nRun {report['id']}: {data['rows']} rows of {data['filename']}. Brackets hold the 95% interval of the difference from {report['baseline']}."
+        f"\nRun {report['id']}: {data['rows']} rows of {data['filename']}. "
+        f"Brackets hold the 95% interval of the difference from {report['baseline']}."
     )
     losses = {model: metrics["loss"] for model, metrics in report["models"].items() if metrics["loss"] is not None}
     if len(losses) > 1:

@@ -12,15 +12,13 @@ from ray.exceptions import RayError, RayTaskError
 from ray.serve.exceptions import RayServeException
 
 from adapter_hub.catalog.store import StoredAdapter
-from adapter_hub.cluster.replica import Parcel, Status
+from adapter_hub.cluster.board import REPORT_SECONDS, Parcel
 from adapter_hub.core.adapters import AdapterHandle, BaseInfo
 from adapter_hub.core.jobs import Cancel, EngineStats, Job, Progress, Sink
 from adapter_hub.errors import HubError, Unavailable
 
 log = logging.getLogger(__name__)
 _RAY_ERRORS = (RayError, RayServeException)
-_POLL_SECONDS = 1
-_ANSWER_SECONDS = 10
 _ATTEMPTS = 4
 
 
@@ -32,18 +30,18 @@ async def _parcel(adapter: AdapterHandle) -> Parcel:
 class RayBackend:
     info: BaseInfo
 
-    def __init__(self, handle: Any) -> None:
+    def __init__(self, handle: Any, board: Any) -> None:
         self.failure: str | None = None
-        self._handle = handle
+        self._handle, self._board = handle, board
         self._loop = asyncio.get_running_loop()
-        self._statuses: list[Status] = []
+        self._reports: list[EngineStats] = []
         self._pins: Sequence[AdapterHandle] = ()
         self._tasks: set[asyncio.Task[None]] = set()
         self._closing = False
 
     async def start(self) -> None:
-        self._statuses = await self._broadcast("status")
-        self.info = min((status.info for status in self._statuses), key=lambda info: info.context)
+        infos = await self._handle.broadcast("info").results_async()
+        self.info = min(infos, key=lambda info: info.context)
         self._spawn(self._poll())
 
     def _spawn(self, work: Coroutine[Any, Any, None]) -> asyncio.Task[None]:
@@ -97,39 +95,29 @@ class RayBackend:
                 response.cancel()
                 raise
 
-    async def _broadcast(self, method: str, *arguments: Any) -> list[Any]:
-        """The answers of the replicas that gave one."""
-        with suppress(*_RAY_ERRORS, TimeoutError):
-            response = self._handle.broadcast(method, *arguments)
-            answers = await asyncio.wait_for(response.results_async(return_exceptions=True), _ANSWER_SECONDS)
-            return [answer for answer in answers if not isinstance(answer, BaseException)]
-        return []
-
     async def _poll(self) -> None:
-        """Gathers the engines' counters, and gives a restarted replica its pinned adapters."""
         while True:
-            await asyncio.sleep(_POLL_SECONDS)
-            self._statuses = await self._broadcast("status")
-            self.failure = None if self._statuses else f"No replica of {self.info.name} answers; Ray restarts them."
-            if any(status.pinned != {adapter.digest for adapter in self._pins} for status in self._statuses):
-                try:
-                    await self._broadcast("pin", {adapter.digest: await _parcel(adapter) for adapter in self._pins})
-                except HubError as error:
-                    log.warning("Adapters are no longer pinned. %s", error)
-                    self._pins = ()
+            await asyncio.sleep(REPORT_SECONDS)
+            try:
+                self._reports, pinned = await self._board.read.remote()
+                self.failure = None if self._reports else f"No replica of {self.info.name} is up; Ray restarts them."
+                if pinned != {adapter.digest for adapter in self._pins}:
+                    await self._board.pin.remote({adapter.digest: await _parcel(adapter) for adapter in self._pins})
+            except RayError as error:
+                self.failure = f"Ray does not answer ({type(error).__name__})."
+            except HubError as error:
+                log.warning("Adapters are no longer pinned. %s", error)
+                self._pins = ()
 
     def pin(self, adapters: Sequence[AdapterHandle]) -> None:
         self._pins = adapters
 
     def forget(self, digest: str) -> None:
-        async def tell() -> None:
-            await self._broadcast("forget", digest)
-
         with suppress(RuntimeError):  # the loop has closed
-            self._loop.call_soon_threadsafe(lambda: self._spawn(tell()))
+            self._loop.call_soon_threadsafe(self._board.forget.remote, digest)
 
     def stats(self) -> EngineStats:
-        every = [status.stats for status in self._statuses]
+        every = self._reports
         counters = [name for name in EngineStats.__struct_fields__ if name != "resident"]
         resident = sorted({digest for stats in every for digest in stats.resident})
         return EngineStats(

@@ -12,6 +12,7 @@ import ray
 from ray import serve
 
 from adapter_hub.cluster.backend import RayBackend
+from adapter_hub.cluster.board import Board
 from adapter_hub.cluster.replica import replica_class
 from adapter_hub.core.jobs import Backend
 from adapter_hub.errors import StartupError
@@ -63,7 +64,7 @@ class Cluster:
         shares = (*range(int(max(nodes)), 0, -1), 0.5, 0.25)
         return {"num_cpus": next((share for share in shares if sum(cores // share for cores in nodes) >= engines), 0)}
 
-    def _deploy(self) -> list[Any]:
+    def _deploy(self, boards: list[Any]) -> list[Any]:
         settings = dataclasses.replace(self._settings, api_key=None, admin_key=None)
         deployment = serve.deployment(
             replica_class(settings.max_adapters),
@@ -80,8 +81,8 @@ class Cluster:
         prefix = f"adapter-hub-{secrets.token_hex(4)}"
         self._applications = [f"{prefix}-{index}" for index in range(len(settings.bases))]
         targets = [
-            serve.RunTarget(deployment.bind(settings, base), name=name, route_prefix=None)
-            for base, name in zip(settings.bases, self._applications, strict=True)
+            serve.RunTarget(deployment.bind(settings, base, board), name=name, route_prefix=None)
+            for base, board, name in zip(settings.bases, boards, self._applications, strict=True)
         ]
         try:
             return serve.run_many(targets)
@@ -89,7 +90,9 @@ class Cluster:
             raise StartupError(f"The replicas could not start: {str(error).strip().splitlines()[-1]}") from error
 
     async def open_backends(self, _: Settings) -> list[Backend]:
-        backends = [RayBackend(handle) for handle in await asyncio.to_thread(self._deploy)]
+        boards = [ray.remote(num_cpus=0, max_restarts=-1)(Board).remote() for _ in self._settings.bases]
+        handles = await asyncio.to_thread(self._deploy, boards)
+        backends = [RayBackend(handle, board) for handle, board in zip(handles, boards, strict=True)]
         for backend in backends:
             await backend.start()
         return list(backends)

@@ -3,38 +3,29 @@
 import asyncio
 import dataclasses
 import tempfile
+import threading
+import time
+import uuid
 import weakref
 from collections.abc import AsyncIterator
+from contextlib import suppress
 from dataclasses import dataclass
 from pathlib import Path
+from typing import Any
 
-import numpy as np
+import ray
 from blake3 import blake3
 from ray import serve
+from ray.exceptions import RayError
 
 from adapter_hub.catalog.folders import CONFIG, WEIGHTS
 from adapter_hub.catalog.store import StoredAdapter
+from adapter_hub.cluster.board import REPORT_SECONDS, Orders, Parcel
 from adapter_hub.core.adapters import BaseInfo
-from adapter_hub.core.jobs import EngineStats, Job, Progress
+from adapter_hub.core.jobs import Job, Progress
 from adapter_hub.logs import configure_logs, quiet_libraries
 from adapter_hub.serve import start_engine
 from adapter_hub.settings import Settings
-
-
-@dataclass(frozen=True)
-class Parcel:
-    """An adapter's two files, on their way to a replica."""
-
-    config: bytes
-    weights: np.ndarray
-    blob: str  # the digest that the weights must still have when they arrive
-
-
-@dataclass(frozen=True)
-class Status:
-    info: BaseInfo
-    stats: EngineStats
-    pinned: frozenset[str]
 
 
 @dataclass
@@ -52,14 +43,25 @@ def _receive(digest: str, parcel: Parcel) -> StoredAdapter:
         return StoredAdapter(digest, {CONFIG: blake3(parcel.config).hexdigest(), WEIGHTS: parcel.blob}, paths)
 
 
+def _stay_on_loopback() -> None:
+    """Serve gives each replica a port on every interface, which takes pickles from anyone. It has no setting."""
+    from ray.serve._private import replica
+
+    bind = replica.add_port_to_grpc_server
+    replica.add_port_to_grpc_server = lambda server, _: bind(server, "127.0.0.1:0")
+
+
 class Replica:
-    def __init__(self, settings: Settings, base: str) -> None:
+    def __init__(self, settings: Settings, base: str, board: Any) -> None:
+        if not settings.ray_address:
+            _stay_on_loopback()
         quiet_libraries()
         configure_logs(settings.log_format)
         self._engine = start_engine(settings, base)
         self._engine.ready.result()
         self._shelves: weakref.WeakValueDictionary[str, _Shelf] = weakref.WeakValueDictionary()
         self._pinned: dict[str, StoredAdapter] = {}
+        threading.Thread(target=self._report, args=(board,), daemon=True).start()
 
     async def shelf(self, digest: str) -> _Shelf:
         shelf = self._shelves[digest] = _Shelf(self._pinned.get(digest))
@@ -90,20 +92,24 @@ class Replica:
         finally:
             cancel()
 
-    async def pin(self, parcels: dict[str, Parcel]) -> None:
-        self._pinned = {
-            digest: self._pinned.get(digest) or await asyncio.to_thread(_receive, digest, parcel)
-            for digest, parcel in parcels.items()
-        }
-        self._engine.pin(list(self._pinned.values()))
+    async def info(self) -> BaseInfo:
+        return self._engine.info
 
-    async def forget(self, digest: str) -> None:
-        if shelf := self._shelves.get(digest):
-            shelf.adapter = None
-        self._engine.forget(digest)
+    def _report(self, board: Any) -> None:
+        name = uuid.uuid4().hex
+        while not self._engine.failure:
+            with suppress(RayError):  # Ray restarts the board
+                self._obey(ray.get(board.report.remote(name, self._engine.stats(), set(self._pinned))))
+            time.sleep(REPORT_SECONDS)
 
-    async def status(self) -> Status:
-        return Status(self._engine.info, self._engine.stats(), frozenset(self._pinned))
+    def _obey(self, orders: Orders) -> None:
+        if orders.pins is not None:
+            self._pinned = {d: self._pinned.get(d) or _receive(d, parcel) for d, parcel in orders.pins.items()}
+            self._engine.pin(list(self._pinned.values()))
+        for digest in orders.forget:
+            if shelf := self._shelves.get(digest):
+                shelf.adapter = None
+            self._engine.forget(digest)
 
     async def check_health(self) -> None:
         """Ray replaces a replica for which this raises."""
