@@ -85,7 +85,7 @@ def _repeats(pattern: str) -> int:
 
 def parse_config(raw: dict[str, Any]) -> LoraConfig:
     if (kind := raw.get("peft_type") or "LORA") != "LORA":
-        raise AdapterRefused(f"This is a {kind} adapter, and only LoRA can share a base. {_MERGE}")
+        raise AdapterRefused(f"peft_type is {kind!r}, and only 'LORA' can share a base. {_MERGE}")
     try:
         config = msgspec.convert({key: value for key, value in raw.items() if value is not None}, LoraConfig)
     except msgspec.ValidationError as error:

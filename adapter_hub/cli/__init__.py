@@ -1,5 +1,6 @@
 """Arguments in, text out. Nothing heavy is imported until a command needs it."""
 
+import io
 import sys
 
 
@@ -8,6 +9,8 @@ def main() -> None:
     from adapter_hub.cli.output import REFUSED, UNREACHABLE, errors
     from adapter_hub.errors import HubError
 
+    if isinstance(sys.stdout, io.TextIOWrapper):
+        sys.stdout.reconfigure(errors="backslashreplace")  # a model can write what the terminal cannot encode
     try:
         app(prog_name="adapter-hub")
     except HubError as error:

@@ -48,7 +48,7 @@ function metricCell(model, metric, format, better) {
   if (!versus) return format(model[metric]);
   const signed = (value) => (value > 0 ? "+" : "") + format(value);
   const tone = versus.low * versus.high <= 0 ? "plain" : versus.difference * better > 0 ? "good" : "bad";
-  return [format(model[metric]), h(`small.${tone}`, `${signed(versus.low)} to ${signed(versus.high)}`)];
+  return [format(model[metric]), h(`small.${tone}`, `[${signed(versus.low)}, ${signed(versus.high)}]`)];
 }
 
 function scores(run) {
@@ -67,7 +67,7 @@ function scores(run) {
     model.tokens_per_second?.toFixed(0) ?? "–",
     model.digest && Object.assign(action("Promote", () => promote(model)), { ariaLabel: `Promote ${name}` }),
   ]);
-  const note = h("small", `Beside a figure: the 95% interval of its difference from ${run.baseline}, over the same rows.`);
+  const note = h("small", `In brackets: the 95% interval of its difference from ${run.baseline}, over the same rows.`);
   return h("section.card", table(["Model", "Step", "Loss", "Exact match", "Valid JSON", "Cut", "Tokens/s", ""], rows), note);
 }
 

@@ -75,6 +75,8 @@ def _example(line: int, record: Any) -> Example:
     row = {column_name(key): value for key, value in record.items()}
     if len(row) < len(record):
         raise ValueError("two of its fields differ only in case or spacing. Keep one")
+    if row.get("instruction", True) in (None, "") and row.get("input"):
+        raise ValueError("its instruction is empty. Fill it in, or move the input there")
     conversation, prompt, reply = (_take_one(row, names) for names in (_CONVERSATIONS, _PROMPTS, _REPLIES))
     if conversation is not None:
         messages = _turns(conversation)

@@ -77,9 +77,8 @@ def _json_records(text: str) -> Iterator[Record]:
         yield line, ValueError("the array is never closed, so the file may be cut short")
 
 
-def _rows(text: str, delimiter: str, first_line: int = 1) -> Iterator[tuple[int, list[str] | ValueError]]:
-    csv.field_size_limit(_FIELD_LIMIT)
-    reader = csv.reader(io.StringIO(text, newline=""), delimiter=delimiter, strict=True)
+def _rows(text: str, delimiter: str, first_line: int, spaced: bool) -> Iterator[tuple[int, list[str] | ValueError]]:
+    reader = csv.reader(io.StringIO(text, newline=""), delimiter=delimiter, skipinitialspace=spaced, strict=True)
     while True:
         line = reader.line_num + first_line
         try:
@@ -110,7 +109,8 @@ def _table_records(text: str, filename: str, is_header: Callable[[list[str]], bo
     index, delimiter, names = found
     if repeated := [name for name in names if name and names.count(name) > 1]:
         raise BadDataset(f"{filename} line {index + 1} has two columns called {repeated[0]}. Rename one.")
-    for line, cells in _rows("\n".join(lines[index + 1 :]), delimiter, index + 2):
+    spaced = f"{delimiter} " in lines[index]  # then a space after it is layout in the rows too, not text
+    for line, cells in _rows("\n".join(lines[index + 1 :]), delimiter, index + 2, spaced):
         if isinstance(cells, ValueError):
             yield line, cells
         elif not any(cell.strip() for cell in cells):
