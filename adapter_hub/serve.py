@@ -8,6 +8,7 @@ import logging
 import os
 import signal
 import socket
+import sys
 import threading
 from collections.abc import Awaitable, Callable, Iterator
 from pathlib import Path
@@ -209,6 +210,7 @@ def serve(settings: Settings, open_backends: OpenBackends = open_local_engine, t
             loop.call_soon_threadsafe(server.stopping.set)
 
         async def announce(server: Server) -> None:
+            sys.setswitchinterval(0.001)  # the device thread takes the GIL back several times a step
             gc.collect()
             gc.freeze()  # a full collection over torch's and transformers' objects would stall every stream
             print(server.banner(), flush=True)

@@ -32,6 +32,8 @@ def test_local_completions_equals_the_hf_backend(served, base, adapters, tmp_pat
         samples = map(json.loads, next((tmp_path / backend).rglob("samples_*")).read_text().splitlines())
         return [float(answer[0]) for sample in samples for answer in sample["filtered_resps"]]
 
-    ours = likelihoods("local-completions", f"model=a,base_url={served.url}/v1/completions,tokenizer={base},num_concurrent=8")
+    ours = likelihoods(
+        "local-completions", f"model=a,base_url={served.url}/v1/completions,tokenizer={base},num_concurrent=8"
+    )
     theirs = likelihoods("hf", f"pretrained={base},peft={adapters[0]},dtype=float32")
     assert len(ours) == 6 and ours == pytest.approx(theirs, abs=1e-3)

@@ -60,8 +60,11 @@ class Target:
         return httpx.AsyncClient(base_url=self.url, headers=self._headers, timeout=None, limits=limits, trust_env=False)
 
     async def send(self, http: httpx.AsyncClient, call: Call) -> Timing:
+        path, field = (
+            ("/v1/completions", "prompt") if isinstance(call.prompt, str) else ("/v1/chat/completions", "messages")
+        )
         body: Json = {
-            "messages": call.messages,
+            field: call.prompt,
             "max_tokens": call.max_tokens,
             "ignore_eos": True,
             "stream": True,
@@ -69,7 +72,7 @@ class Target:
         body |= {"temperature": call.temperature, "seed": call.seed, "stream_options": {"include_usage": True}}
         body |= {"lora": [{"id": call.adapter, "scale": 1}]} if self._is_llama else {"model": f"bench-{call.adapter}"}
         timing, tail = Timing(time.perf_counter()), b""
-        async with http.stream("POST", "/v1/chat/completions", json=body) as response:
+        async with http.stream("POST", path, json=body) as response:
             async for received in response.aiter_bytes():
                 timing.arrivals.append(time.perf_counter())
                 tail = tail[-4096:] + received

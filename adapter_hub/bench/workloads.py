@@ -168,26 +168,33 @@ _WORDS = [
     "window",
     "evidence",
 ]
-_FIELDS = (
-    "health",
-    "speed",
-    "armor",
-    "timer",
-    "flags",
-    "state",
-    "angle",
-    "level",
-    "score",
-    "frame",
-    "power",
-    "range",
-)
+_DRAFT = """int NAME(Player *player, Enemy *enemy, int frame) {
+    int damage = enemy->attack * 3 - player->armor;
+    if (player->flags & FLAG_SHIELD) {
+        damage = damage / 2;
+        play_sound(SOUND_BLOCK, 12);
+    }
+    if (damage < 1) {
+        return 0;
+    }
+    for (int i = 0; i < MAX_SLOTS; i++) {
+        Item *item = &player->inventory[i];
+        if (item->kind == ITEM_POTION && item->count > 0) {
+            heal(player, item->strength);
+            break;
+        }
+    }
+    player->health -= damage;
+    enemy->cooldown = frame + 30;
+    spawn_effect(player->x, player->y, EFFECT_HIT);
+    return player->health <= 0 ? STATE_DEAD : STATE_HURT;
+}"""
 
 
 @dataclass(frozen=True)
 class Call:
     adapter: int
-    messages: Messages
+    prompt: Messages | str
     max_tokens: int
     temperature: float = 0.0
     seed: int = 0
@@ -230,18 +237,15 @@ def word_lists(
 
 
 def _redrafts(rng: random.Random) -> list[Call]:
-    """A matcher's third round: two drafts of about 200 tokens, which differ a little, and a request for the next."""
+    """A draft of about 200 tokens, and the first words of its correction.
+
+    It is raw text because a model this small, asked in chat, talks about the draft instead of repeating it.
+    """
     calls = []
-    for adapter in range(2):
-        lines = [f"    unit->{field} = other->{rng.choice(_FIELDS)} + {rng.randrange(10, 99)};" for field in _FIELDS]
-        messages = [{"role": "user", "content": "Write update_unit in C."}]
-        for _ in range(2):
-            draft = "\n".join(["void update_unit(Unit *unit, Unit *other) {", *lines, "    unit->dirty = 1;", "}"])
-            index, number = rng.randrange(len(lines)), rng.randrange(10, 99)
-            advice = f"Almost. For {_FIELDS[index]}, add {number} instead. Write the whole function again."
-            messages += [{"role": "assistant", "content": draft}, {"role": "user", "content": advice}]
-            lines[index] = f"{lines[index].rpartition('+')[0]}+ {number};"
-        calls.append(Call(adapter, messages, 200))
+    for adapter in range(4):
+        name = "_".join(rng.sample(_WORDS, 2))
+        advice = f"// The same function, with a cooldown of frame + {rng.randrange(40, 99)}:"
+        calls.append(Call(adapter, f"{_DRAFT.replace('NAME', name)}\n\n{advice}\nint {name}(Player", 200))
     return calls
 
 

@@ -20,6 +20,7 @@ from adapter_hub.catalog.tensor_file import Buffer
 from adapter_hub.core.adapters import AdapterData, Manifest
 from adapter_hub.errors import AdapterDamaged
 
+_PIECE = 512 << 10  # hashed while it is still in the processor's cache
 _MANIFESTS = 32
 _recent_manifests: dict[tuple[bytes, bytes], Manifest] = {}
 
@@ -81,10 +82,13 @@ class StoredAdapter:
 
     def read_weights(self) -> np.ndarray:
         buffer = np.empty(self.size, np.uint8)  # a bytearray would be zeroed first, with the GIL held
+        hasher = blake3()
         with self._reading:
             self._file.seek(0)
-            self._file.readinto(buffer.data)
-        if blake3(buffer.data).hexdigest() != self.blob:
+            for start in range(0, self.size, _PIECE):
+                self._file.readinto(piece := buffer.data[start : start + _PIECE])
+                hasher.update(piece)
+        if hasher.hexdigest() != self.blob:
             raise _damaged(WEIGHTS, self.blob, "no longer matches its digest")
         return buffer
 

@@ -79,7 +79,7 @@ class AdapterWeights:
 def _view(data: AdapterData, ref: TensorRef) -> Tensor:
     dtype = _DTYPES[ref.dtype]
     count = (ref.end - ref.start) // dtype.itemsize
-    return torch.frombuffer(data.buffer, dtype=dtype, count=count, offset=ref.start).view(ref.shape)
+    return torch.frombuffer(data.buffer, dtype=dtype, count=count, offset=ref.start).view(*ref.shape)
 
 
 def read_adapter(data: AdapterData, base: BaseInfo) -> AdapterWeights:
