@@ -11,6 +11,7 @@ import socket
 import sys
 import threading
 from collections.abc import Awaitable, Callable, Iterator
+from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
 import uvicorn
@@ -33,6 +34,7 @@ from adapter_hub.text.formats import Formats
 from adapter_hub.text.templates import Renderer
 
 log = logging.getLogger(__name__)
+_HELPER_THREADS = 24
 OpenBackends = Callable[[Settings], Awaitable[list[Backend]]]
 OnReady = Callable[["Server"], Awaitable[None]]
 
@@ -133,6 +135,8 @@ class Server:
 
     async def _start(self, on_ready: OnReady | None) -> None:
         settings, service = self._settings, self.service
+        # The default, on two cores, is so few that a large upload and an evaluation could hold them all.
+        asyncio.get_running_loop().set_default_executor(ThreadPoolExecutor(_HELPER_THREADS))
         self._renderer.start()
         self._backends = await self._open_backends(settings)
         bases = [await asyncio.to_thread(_open_base, backend, self._renderer) for backend in self._backends]
@@ -165,6 +169,11 @@ class Server:
                 record = await admin.register(name, Source(path, from_operator=True), {}, workspace)
         except HubError as error:
             raise StartupError(f"--adapter {name}={path}: {error}") from error
+        if record["version"] != record["current"]:
+            reference = f"{name}@{record['version']}"
+            log.warning(
+                "%s is %s, which is not current. To serve it: adapter-hub promote %s", path, reference, reference
+            )
         for warning in record["report"]["warnings"]:
             log.warning("%s: %s", name, warning)
 

@@ -9,13 +9,14 @@ from hypothesis import HealthCheck, settings
 from adapter_hub.logs import quiet_libraries
 
 quiet_libraries()
+pytest.register_assert_rewrite("tests.support")
 settings.register_profile(
     "seeded", derandomize=True, deadline=None, database=None, suppress_health_check=list(HealthCheck)
 )
 settings.load_profile("seeded")
 
 from tests.support import tiny  # noqa: E402
-from tests.support.hubs import running_hub  # noqa: E402
+from tests.support.hubs import PROBE, running_hub  # noqa: E402
 
 
 @pytest.fixture(scope="session")
@@ -37,8 +38,6 @@ def adapters(base, tmp_path_factory):
 @pytest.fixture(scope="session")
 def expected(base, adapters):
     """PEFT's log-probabilities of PROBE under each of `adapters`, ready to compare with."""
-    from tests.support.hubs import PROBE
-
     return [pytest.approx(tiny.chosen_logprobs(tiny.reference(base, path), PROBE), abs=1e-3) for path in adapters]
 
 

@@ -9,6 +9,7 @@ from pathlib import Path
 
 import pytest
 
+from adapter_hub.catalog.config import LoraConfig
 from adapter_hub.errors import StartupError
 from adapter_hub.model import loader
 from adapter_hub.model.base_name import resolve_base
@@ -69,8 +70,6 @@ def test_no_hub_is_exit_code_3():
 
 
 def test_verify_passes_a_true_hub_and_catches_a_planted_wrong_scale(hub, base, tmp_path, monkeypatch):
-    from adapter_hub.catalog.config import LoraConfig
-
     options = {"resize": tiny.VOCAB + 4, "modules_to_save": ["embed_tokens", "lm_head"], "use_dora": True}
     hub.add("right", tiny.make_adapter(base, tmp_path / "right", **options))
     result = json.loads(hub.cli("verify", "right", "--json").stdout)

@@ -18,8 +18,8 @@ from hypothesis.stateful import RuleBasedStateMachine, invariant, rule, run_stat
 from adapter_hub.catalog import database
 from adapter_hub.catalog.catalog import Catalog
 from adapter_hub.errors import Conflict, HubError, StartupError
-from tests.support import crash
-from tests.support.hubs import EXACT, hub_process, running_hub
+from tests.support import crash, tiny
+from tests.support.hubs import EXACT, PROBE, hub_process, running_hub
 
 FIXTURES = Path(__file__).parent / "fixtures"
 
@@ -126,9 +126,6 @@ def test_a_catalog_from_a_newer_release_is_refused_untouched(tmp_path):
 
 def test_a_data_folder_of_format_1_opens_whole(base, tmp_path):
     """The fixture is never regenerated: it stands for what users have."""
-    from tests.support import tiny
-    from tests.support.hubs import PROBE
-
     with running_hub(base, shutil.copytree(FIXTURES / "format-1", tmp_path / "data"), response_days=1e6) as hub:
         record = hub.ok("GET", "/admin/adapters/team/cricket")
         assert (record["current"], record["aliases"]) == (1, {"local": None, "team/cricket@prod": 2})

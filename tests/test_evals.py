@@ -124,3 +124,21 @@ def test_watch_registers_each_finished_checkpoint_without_making_it_current(hub,
         finally:
             watcher.terminate()
     assert steps() == [None, 5, 10] and (hub.scores("run"), hub.scores("run@3")) == (expected[0], expected[2])
+
+
+@pytest.mark.parametrize(
+    ("template", "think", "expected_reply", "scored"),
+    [
+        ("qwen3", "native", "hi", "hi"),
+        ("qwen3", "native", "<think>\nhm\n</think>\n\nhi", "<think>\nhm\n</think>\n\nhi"),
+        ("qwen3", "empty", "<think>\n\n</think>\n\nhi", "hi"),
+        ("deepseek_r1_distill", "native", "<think>\nhm\n</think>\n\nhi", "hm\n</think>\n\nhi"),
+    ],
+)
+def test_loss_covers_what_the_think_policy_leaves_to_the_model(hub, adapters, template, think, expected_reply, scored):
+    hub.add("a", adapters[0], chat_template=tiny.template(template), think=think)
+    body = {"models": ["a"], "data": [{"prompt": "hello", "completion": expected_reply}], "max_tokens": 0}
+    loss = finished(hub, hub.ok("POST", "/admin/evals", **body)["id"])["models"]["a"]["loss"]
+    asked = {"messages": [{"role": "user", "content": "hello"}], "continuations": [scored], "end_turn": True}
+    (score,) = hub.ok("POST", "/v1/score", model="a", **asked)["data"][0]["scores"]
+    assert loss == pytest.approx(-score["logprob"] / len(score["tokens"]), abs=1e-5)

@@ -12,6 +12,7 @@ import pytest
 import torch
 from safetensors.torch import load_file, save_file
 
+from adapter_hub.catalog.fit import compare_names
 from tests.support import tiny
 from tests.support.hubs import PROBE, running_hub
 from tests.support.model_hub import fake_model_hub
@@ -234,8 +235,6 @@ def test_doubts_stay_on_the_record_as_warnings(hub, name, folder):
     ],
 )
 def test_base_names_compare_by_family(trained_on, match):
-    from adapter_hub.catalog.fit import compare_names
-
     assert compare_names(trained_on, "unsloth/Qwen2.5-Coder-7B-bnb-4bit") == match
 
 
@@ -326,6 +325,7 @@ def test_archives_cannot_escape_or_expand_past_the_limit(hub, folder, tmp_path):
     (folder / "chat_template.jinja").symlink_to(tmp_path / "secret")
     assert "is a link" in upload(content=tarred(folder, "w"))[1]
     assert upload(content=zipped({WEIGHTS: bytes(9 << 20)}))[0] == upload(content=b"PK" + bytes(9 << 20))[0] == 413
+    assert "GGUF file" in upload(content=b"GGUF" + bytes(99))[1]
     assert "not a whole" in upload(content=zipped({WEIGHTS: b"abc"})[:-9])[1]
     assert not outside.parent.exists() and not any((hub.data_dir / "tmp").iterdir())
 

@@ -1,13 +1,12 @@
 import subprocess
 import sys
 
+from adapter_hub.api.app import DIALECTS
 from tests.support.hubs import running_hub
 
 
 def test_the_document_describes_every_route_and_body(served):
     paths = served.get("/openapi.json").json()["paths"]
-    from adapter_hub.api.app import DIALECTS
-
     handlers = [handler for dialect in DIALECTS for handler in dialect.ROUTES]
     operations = [operation for path in paths.values() for operation in path.values()]
     assert len(operations) == len(handlers) + 1 and all(operation["description"] for operation in operations)

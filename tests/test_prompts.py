@@ -134,3 +134,10 @@ def test_sentencepiece_style_tokens_become_the_same_text_as_the_tokenizers_own()
     vocabulary = Vocabulary(tokenizer, {})
     detokenizer = Detokenizer(vocabulary, starts_text=True)
     assert "".join(map(detokenizer.feed, vocabulary.encode("hi 🏏 hi"))) == "hi 🏏 hi"
+
+
+@pytest.mark.parametrize("name", ["qwen3", "gptoss", "deepseek_r1_distill", "qwen3_5_think"])
+def test_no_template_drops_a_second_system_message(served, name):
+    messages = [{"role": "system", "content": "Rule one."}, *HELLO, {"role": "developer", "content": "Rule two."}]
+    prompt = served.prompt(model=name, messages=messages)["prompt"]
+    assert prompt.index("Rule one.") < prompt.index("Rule two.")

@@ -8,8 +8,8 @@ import pytest
 
 from adapter_hub.settings import is_loopback
 from tests.support import tiny
+from tests.support.chats import FORMAT
 from tests.support.hubs import EXACT, HELLO, PROBE, events_in, hub_process, wait_for
-from tests.test_tools import FORMAT
 
 ENDLESS = {"model": "a", "messages": HELLO, "stream": True, "ignore_eos": True, "n": 1, "temperature": 1}
 
@@ -95,16 +95,20 @@ class TestTwoReplicas:
         assert [cluster.scores("a") for _ in range(6)] == [expected[0]] * 6
         wait_for(lambda: len(replicas_of(cluster)) == cluster.stats()["engines"] == 2, 180)
 
-
-def test_several_bases_stand_behind_one_url(base, bases, adapters, expected, tmp_path):
-    wide = tiny.make_adapter(bases("wide"), tmp_path / "wide")
-    with on_ray(tmp_path, "--base", base, "--base", bases("wide"), "--replicas", 1) as hub:
-        assert [hub.add(name, path)["base"] for name, path in (("a", adapters[0]), ("w", wide))] == [
-            "tiny-qwen3",
-            "tiny-wide",
-        ]
-        assert hub.scores("a") == expected[0]
-        for name, folder in (("w", wide), ("tiny-wide", None)):
-            assert hub.scores(name) == pytest.approx(
-                tiny.chosen_logprobs(tiny.reference(bases("wide"), folder), PROBE), abs=1e-3
-            )
+    def test_several_bases_stand_behind_one_url_on_a_ray_that_is_already_running(
+        self, cluster, base, bases, adapters, expected, tmp_path, monkeypatch
+    ):
+        monkeypatch.setenv("RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER", "0")  # as that Ray was started: on loopback
+        words = [word for child in psutil.Process(cluster.process.pid).children() for word in child.cmdline()]
+        address = next(word for word in words if word.startswith("--gcs-address=")).partition("=")[2]
+        wide = tiny.make_adapter(bases("wide"), tmp_path / "wide")
+        with on_ray(
+            tmp_path, "--base", base, "--base", bases("wide"), "--replicas", 1, "--ray-address", address
+        ) as hub:
+            homes = [hub.add(name, path)["base"] for name, path in (("a", adapters[0]), ("w", wide))]
+            assert homes == ["tiny-qwen3", "tiny-wide"] and hub.scores("a") == expected[0]
+            for name, folder in (("w", wide), ("tiny-wide", None)):
+                wanted = tiny.chosen_logprobs(tiny.reference(bases("wide"), folder), PROBE)
+                assert hub.scores(name) == pytest.approx(wanted, abs=1e-3)
+        wait_for(lambda: len(replicas_of(cluster)) == 2)
+        assert cluster.scores("a") == expected[0]

@@ -7,8 +7,8 @@ import pytest
 from openresponses_types import types
 
 from adapter_hub.errors import OutOfMemory
+from tests.support.chats import ACTION, tagged
 from tests.support.hubs import events_in, running_hub, saying
-from tests.test_tools import ACTION, tagged
 
 TOOLS = [{"type": "function", "name": "bowl", "description": "Bowl.", "parameters": ACTION}]
 SAID = f"<think>\nHm.\n</think>\n\nOn it.\n{tagged('bowl', '{}')}"

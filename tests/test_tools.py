@@ -10,24 +10,13 @@ from hypothesis import strategies as st
 
 from adapter_hub.text.chat import Tool
 from adapter_hub.text.replies import TagParser
+from tests.support.chats import ACTION, FORMAT, both_ways, calls_of, tagged
 from tests.support.hubs import HELLO, events_in, saying
-from tests.test_chat import both_ways, calls_of
 
-ACTION = {
-    "type": "object",
-    "properties": {"bowler": {"enum": ["pace", "spin"]}, "overs": {"type": "integer", "minimum": 1, "maximum": 4}},
-    "required": ["bowler", "overs"],
-    "additionalProperties": False,
-}
 TOOLS = [
     {"type": "function", "function": {"name": n, "description": "", "parameters": ACTION}} for n in ("bowl", "rest")
 ]
-FORMAT = {"type": "json_schema", "json_schema": {"name": "action", "schema": ACTION, "strict": True}}
 TRICKY = '{"a": "}\\" </tool_call> {", "b": [{}]}'
-
-
-def tagged(name, arguments):
-    return f'<tool_call>\n{{"name": "{name}", "arguments": {arguments}}}\n</tool_call>'
 
 
 @pytest.mark.parametrize(

@@ -27,4 +27,4 @@ def unescape(name: str) -> str:
 
 
 def is_admin(path: str) -> bool:
-    return path == "/" or path.startswith("/admin") or path.endswith("load_lora_adapter")
+    return path == "/" or path.startswith("/admin") or "load_lora_adapter" in path

@@ -32,7 +32,7 @@ async def peek(chunks: AsyncIterator[bytes]) -> tuple[bytes, AsyncIterator[bytes
 
 def is_archive(start: bytes) -> bool:
     """By content, since curl calls whatever it sends a form."""
-    return start.startswith((b"PK", b"\x1f\x8b", b"BZh", b"\xfd7zXZ")) or start[257:263] in (
+    return start.startswith((b"PK", b"GGUF", b"\x1f\x8b", b"BZh", b"\xfd7zXZ")) or start[257:263] in (
         b"ustar\0",
         b"ustar ",
     )

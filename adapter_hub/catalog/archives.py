@@ -46,8 +46,10 @@ class _BoundedTarInfo(tarfile.TarInfo):
 def _members(archive: Path) -> Iterator[tuple[str, int, IO[bytes] | None]]:
     """Each file's name, size and content. A link has no content."""
     with archive.open("rb") as file:
-        is_zip = file.read(2) == b"PK"
-    if is_zip:
+        magic = file.read(4)
+    if magic == b"GGUF":
+        raise AdapterRefused("This is a GGUF file. Register the PEFT folder that it was converted from.")
+    if magic.startswith(b"PK"):
         with zipfile.ZipFile(archive) as zipped:
             for entry in zipped.infolist():
                 if not entry.filename.endswith(("/", "\\")):
@@ -87,5 +89,5 @@ def unpack(archive: Path, root: Path, limit: int) -> None:
         if isinstance(error, OSError) and error.errno not in (None, 22):  # 22: a seek to a corrupt offset
             raise
         raise AdapterRefused(
-            f"The upload is not a whole, unencrypted zip or tar archive ({str(error).splitlines()[:1]}). Pack it again."
+            f"The file is not a whole, unencrypted zip or tar archive ({str(error).splitlines()[:1]}). Pack it again."
         ) from error

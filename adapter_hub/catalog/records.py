@@ -137,9 +137,10 @@ class Records:
             for row in db.execute(f"SELECT * FROM versions JOIN contents USING (digest) {where} ORDER BY 1, 2", values):
                 version = dict(row)
                 adapter, report = adapters[version.pop("name")], version.pop("report")
-                adapter["versions"].append(version | ({"report": json.loads(report)} if only else {}))
+                proof = {"report": json.loads(report)} if only else {}
+                adapter["versions"].append(version | proof)
                 if version["version"] == adapter["version"]:
-                    adapter |= {"digest": version["digest"]} | ({"report": json.loads(report)} if only else {})
+                    adapter |= {"digest": version["digest"]} | proof
             for alias, name, number in db.execute(f"SELECT * FROM aliases {where} ORDER BY alias", values):
                 if name:
                     adapters[name]["aliases"][alias] = number

@@ -12,7 +12,7 @@ from adapter_hub.catalog.remote import Repository
 from adapter_hub.errors import AdapterRefused, BadRequest, Forbidden
 from adapter_hub.settings import Settings
 
-_UNREADABLE = (errno.EACCES, errno.ENOENT, errno.ENOTDIR, errno.EISDIR, errno.ELOOP, errno.ENAMETOOLONG)
+_UNREADABLE = (errno.EACCES, errno.EPERM, errno.ENOENT, errno.ENOTDIR, errno.EISDIR, errno.ELOOP, errno.ENAMETOOLONG)
 
 
 @dataclass(frozen=True)
@@ -82,8 +82,6 @@ class Intake:
         self._permit(root)
         if source.path and root.is_file() and root.name in folders.WANTED_FILES:
             root = root.parent
-        elif root.is_file() and root.suffix == ".gguf":
-            raise AdapterRefused(f"{root.name} is a GGUF file. Register the PEFT folder that it was converted from.")
         elif root.is_file():
             archives.unpack(root, unpacked, self._settings.max_upload)
             root = unpacked

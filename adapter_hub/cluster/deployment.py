@@ -51,18 +51,16 @@ class Cluster:
         ray.shutdown()
 
     def _resources(self) -> dict[str, float]:
-        settings, present = self._settings, ray.cluster_resources()
+        settings, free = self._settings, ray.available_resources()
         engines = settings.replicas * len(settings.bases)
-        if present.get("GPU") and settings.device != "cpu":
-            if engines > present["GPU"]:
-                raise StartupError(
-                    f"{engines} replicas need a GPU each, and Ray has {present['GPU']:g}. Lower --replicas."
-                )
-            return {"num_gpus": 1, "num_cpus": 1}
-        # Ray gives a replica as many threads as it has whole cores.
-        nodes = [node["Resources"].get("CPU", 0) for node in ray.nodes() if node["Alive"]]
-        shares = (*range(int(max(nodes)), 0, -1), 0.5, 0.25)
-        return {"num_cpus": next((share for share in shares if sum(cores // share for cores in nodes) >= engines), 0)}
+        if ray.cluster_resources().get("GPU") and settings.device != "cpu":
+            if engines > (gpus := free.get("GPU", 0)):
+                raise StartupError(f"{engines} replicas need a GPU each, and Ray has {gpus:g} free. Lower --replicas.")
+            return {"num_gpus": 1, "num_cpus": 0}
+        # Ray gives a replica as many threads as it has whole cores, and one thread if it has none.
+        nodes = [int(node["Resources"].get("CPU", 0)) for node in ray.nodes() if node["Alive"]]
+        shares = range(int(free.get("CPU", 0)) // engines, 0, -1)
+        return {"num_cpus": next((share for share in shares if sum(n // share for n in nodes) >= engines), 0)}
 
     def _deploy(self, boards: list[Any]) -> list[Any]:
         settings = dataclasses.replace(self._settings, api_key=None, admin_key=None)

@@ -25,7 +25,7 @@ from adapter_hub.core.adapters import BaseInfo
 from adapter_hub.core.jobs import Job, Progress
 from adapter_hub.logs import configure_logs, quiet_libraries
 from adapter_hub.serve import start_engine
-from adapter_hub.settings import Settings
+from adapter_hub.settings import Settings, is_loopback
 
 
 @dataclass
@@ -53,7 +53,7 @@ def _stay_on_loopback() -> None:
 
 class Replica:
     def __init__(self, settings: Settings, base: str, board: Any) -> None:
-        if not settings.ray_address:
+        if is_loopback(ray.util.get_node_ip_address()):
             _stay_on_loopback()
         quiet_libraries()
         configure_logs(settings.log_format)

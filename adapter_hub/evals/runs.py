@@ -32,10 +32,13 @@ _THOUGHT = re.compile(r"\s*<think>\n?(.*?</think>\s*)", re.S)
 def _plans_for(model: Model, example: Example, max_tokens: int) -> list[Plan]:
     """The job that scores the expected reply, and the one that writes the model's own."""
     chat = Chat([Message(message["role"], message["content"]) for message in example.messages])
-    scored_chat, expected = dataclasses.replace(chat, answer_at_once=True), example.expected
-    if thought := _THOUGHT.match(expected):  # score only what the think policy leaves for the model to write
-        scored_chat, opening = chat, render(model, chat).opening
+    opening, traits, expected = render(model, chat).opening, model.text.format.traits, example.expected
+    # Only what the think policy leaves for the model to write is scored. A reply with no reasoning of its own
+    # cannot follow an open think block or an unchosen channel, so those are closed for it first.
+    if thought := _THOUGHT.match(expected):
         expected = expected[{"free": 0, "reasoning": thought.start(1), "content": thought.end()}[opening] :]
+    needs_closing = opening == "reasoning" or bool(traits and traits.call_style == "harmony")
+    scored_chat = dataclasses.replace(chat, answer_at_once=needs_closing and not thought)
     scoring = plan_scoring(model, scored_chat, expected, end_turn=True, background=True)
     writing = Request(chat, SamplingOptions(temperature=0), max_tokens, background=True)
     return [scoring, *(plan(model, writing) if max_tokens else [])]

@@ -143,6 +143,9 @@ class Admin:
         for adapter in adapters:
             for version in adapter["versions"]:
                 base = self._models.home_of(version.pop("layout"), version["trained_on"])
+                if base and "report" in version and version["report"]["base"] != base.backend.info.name:
+                    proved, served = version["report"]["base"], base.backend.info.name
+                    version["report"]["warnings"].append(f"It was proved on {proved}, and this hub serves {served}.")
                 version |= {"base": base and base.name, "resident": version["digest"] in resident}
             shown = next(
                 (v for v in adapter["versions"] if v["version"] == adapter["version"]), adapter["versions"][-1]

@@ -9,7 +9,7 @@ from adapter_hub.hub.metrics import Metrics
 from adapter_hub.hub.models import Base, Model, Models
 from adapter_hub.hub.reply import Reply
 from adapter_hub.hub.requests import Plan, Request, plan
-from adapter_hub.settings import Settings
+from adapter_hub.settings import MAX_LOGPROB_ENTRIES, Settings
 
 
 class Hub:
@@ -31,6 +31,11 @@ class Hub:
         return self.start(await asyncio.to_thread(lambda: [p for request in requests for p in plan(model, request)]))
 
     def start(self, plans: Sequence[Plan]) -> Generation:
+        if sum(plan.most_logprobs for plan in plans) > MAX_LOGPROB_ENTRIES:
+            raise LimitExceeded(
+                f"The reply could hold over the limit of {MAX_LOGPROB_ENTRIES} log-probabilities. "
+                "Ask for fewer alternatives, or set a lower limit on its tokens."
+            )
         if interactive := sum(not plan.job.background for plan in plans):
             self._check_room(interactive)
         self._in_flight += interactive

@@ -10,7 +10,7 @@ from adapter_hub.core.jobs import Job, Sampling
 from adapter_hub.core.models import SamplingOptions
 from adapter_hub.errors import BadRequest, ContextExceeded, LimitExceeded
 from adapter_hub.hub.models import Model
-from adapter_hub.settings import MAX_CHOICES, MAX_LOGPROB_ENTRIES, MAX_STOP_LENGTH, MAX_STOPS
+from adapter_hub.settings import MAX_CHOICES, MAX_STOP_LENGTH, MAX_STOPS
 from adapter_hub.text.chat import Chat
 from adapter_hub.text.grammar import grammar_for
 from adapter_hub.text.prompts import Prompt
@@ -50,6 +50,11 @@ class Plan:
     one_call: bool
     is_repeat: bool  # a further sample of the prompt before it
     is_counted: bool = True  # in the metrics
+
+    @property
+    def most_logprobs(self) -> int:
+        positions = self.job.max_tokens + (len(self.job.prompt) if self.job.score_from else 0)
+        return min(self.job.top_logprobs or 0, self.model.writes) * positions
 
 
 def _too_long(model: Model, size: str) -> ContextExceeded:
@@ -94,16 +99,11 @@ def _room(model: Model, ids: list[int], request: Request) -> int:
     return min(wanted, room)
 
 
-def _check_limits(model: Model, request: Request, stop: Sequence[str], positions: int) -> None:
+def _check_limits(model: Model, request: Request, stop: Sequence[str]) -> None:
     if request.n > MAX_CHOICES:
         raise LimitExceeded(f"n is over the limit of {MAX_CHOICES}. Send several requests.", "n")
     if len(stop) > MAX_STOPS or any(len(text) > MAX_STOP_LENGTH for text in stop):
         raise LimitExceeded(f"stop is over the limit of {MAX_STOPS} strings of {MAX_STOP_LENGTH} characters.", "stop")
-    if min(request.top_logprobs or 0, model.writes) * positions * request.n > MAX_LOGPROB_ENTRIES:
-        raise LimitExceeded(
-            f"The reply could hold over the limit of {MAX_LOGPROB_ENTRIES} log-probabilities. "
-            "Ask for fewer alternatives, or set a lower limit on its tokens."
-        )
     check_ids(list(request.logit_bias), model.writes, "logit_bias")
 
 
@@ -127,7 +127,7 @@ def plan(model: Model, request: Request) -> list[Plan]:
 
     max_tokens = _room(model, ids, request)
     stop = [text for text in (settings.stop if request.stop is None else request.stop) if text]
-    _check_limits(model, request, stop, max_tokens + (len(ids) if request.score_from else 0))
+    _check_limits(model, request, stop)
     if request.score_from:
         check_ids(ids[request.score_from :], model.writes, "prompt")
     chosen = model.sampling_defaults | request.sampling.chosen()

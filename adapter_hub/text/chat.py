@@ -85,6 +85,12 @@ def for_template(message: Message, arguments_as_text: bool) -> dict[str, Any]:
     return entry | {key: value for key, value in (("tool_call_id", message.call_id), ("name", message.name)) if value}
 
 
+def merge_systems(messages: list[Message]) -> list[Message]:
+    systems = [message.content for message in messages if message.role == "system"]
+    others = [message for message in messages if message.role != "system"]
+    return [Message("system", "\n\n".join(systems)), *others] if systems else others
+
+
 def spell_out_tools(messages: list[Message], tools: list[Tool]) -> list[Message]:
     """For a template that knows nothing of tools: the tools, calls and results as plain turns."""
     spelled = []

@@ -7,7 +7,7 @@ from typing import Any, Literal
 
 from adapter_hub.core.models import FormatFacts, ModelSettings
 from adapter_hub.errors import BadRequest
-from adapter_hub.text.chat import Chat, Message, for_template, spell_out_tools
+from adapter_hub.text.chat import Chat, Message, for_template, merge_systems, spell_out_tools
 from adapter_hub.text.templates import Renderer
 from adapter_hub.text.traits import Traits
 from adapter_hub.text.vocabulary import Vocabulary
@@ -79,6 +79,8 @@ class PromptFormat:
         messages, tools = list(chat.messages), chat.tools
         if settings.system is not None and all(message.role != "system" for message in messages):
             messages.insert(0, Message("system", settings.system))
+        if not traits.keeps_systems:
+            messages = merge_systems(messages)
         if not traits.lists_tools and (tools or any(m.calls or m.role == "tool" for m in messages)):
             messages, tools = spell_out_tools(messages, tools), []
         variables = chat.template_variables | {

@@ -12,6 +12,7 @@ CallStyle = Literal["tagged", "bare", "harmony"]  # Qwen's <tool_call>, Llama's 
 
 _QUESTION = {"role": "user", "content": "What is sampled?"}
 _ANSWER = "SampledAnswer"
+_SYSTEMS = ("FirstSystem", "SecondSystem")
 _TOOL = {"name": "sampled_tool", "description": "A tool.", "parameters": {"type": "object", "properties": {}}}
 
 
@@ -19,6 +20,7 @@ _TOOL = {"name": "sampled_tool", "description": "A tool.", "parameters": {"type"
 class Traits:
     empty_block: str | None  # as the template spells it in a finished turn
     after_answer: str
+    keeps_systems: bool  # some templates show only the first system message, or only the last
     lists_tools: bool
     arguments_as_text: bool
     call_style: CallStyle
@@ -42,6 +44,7 @@ def find_traits(renderer: Renderer, templates: dict[str, str], named_tokens: dic
     try:
         prompt = render(_QUESTION, add_generation_prompt=True)
         before, _, after = attempt(_QUESTION, {"role": "assistant", "content": _ANSWER}).partition(_ANSWER)
+        systems = attempt(*({"role": "system", "content": text} for text in _SYSTEMS), _QUESTION)
         listed = attempt(_QUESTION, name="tool_use", tools=tools, add_generation_prompt=True)
         as_object = attempt(_QUESTION, for_template(call, False), name="tool_use", tools=tools)
     except TemplateFailed as error:
@@ -55,6 +58,7 @@ def find_traits(renderer: Renderer, templates: dict[str, str], named_tokens: dic
     return Traits(
         empty_block=block[0] if block else None,
         after_answer=after,
+        keeps_systems=all(text in systems for text in _SYSTEMS),
         lists_tools="sampled_tool" in listed and (style != "tagged" or "<tool_call>" in listed),
         arguments_as_text="called_tool" not in as_object,
         call_style=style,
