@@ -1,6 +1,6 @@
 """Prompt-lookup speculation: guess that the text goes on as it did the last time it got here."""
 
-_GUESSES = ((8, 17), (4, 11), (3, 5), (2, 3))  # a match this long earns a guess this long
+_GUESSES = ((8, 15), (5, 7), (3, 3))  # a match this long earns a guess this long
 _LONGEST_PAUSE = 32
 
 
