@@ -16,7 +16,6 @@ import httpx
 import psutil
 import torch
 
-from adapter_hub.logs import quiet_libraries
 from tests.support import tiny
 from tests.support.hubs import EXACT, HELLO, hub_process, wait_for
 
@@ -112,7 +111,6 @@ def problems(result):
 
 
 if __name__ == "__main__":
-    quiet_libraries()
     with tempfile.TemporaryDirectory() as scratch:
         outcome = soak(Path(scratch), min(float(sys.argv[1]), 3600))
     print(json.dumps(outcome | {"problems": problems(outcome)}, indent=2))

@@ -6,6 +6,8 @@ import sys
 
 import pytest
 
+from tests.support import tiny
+
 ROWS = [
     {"question": "the captain asks the bowler", "choices": ["about pitches", "hello world", "to jump"], "label": 0},
     {"question": "quick brown", "choices": ["foxes", "cities and weather", "é"], "label": 1},
@@ -15,6 +17,10 @@ ROWS = [
 def test_local_completions_equals_the_hf_backend(served, base, adapters, tmp_path, monkeypatch):
     for name, value in {"HF_HUB_OFFLINE": "1", "HF_DATASETS_CACHE": str(tmp_path / "cache")}.items():
         monkeypatch.setenv(name, value)
+    # Given an adapter, the hf backend cuts the model's vocabulary down to the tokenizer's, so make them equal.
+    tokenizer = tiny.make_tokenizer()
+    tokenizer.add_tokens([f"<unused{index}>" for index in range(tiny.VOCAB - len(tokenizer))])
+    tokenizer.save_pretrained(padded := tmp_path / "tokenizer")
     (tmp_path / "rows.json").write_text(json.dumps(ROWS))
     task = {
         **{"task": "local", "dataset_path": "json", "test_split": "test", "output_type": "multiple_choice"},
@@ -35,5 +41,5 @@ def test_local_completions_equals_the_hf_backend(served, base, adapters, tmp_pat
     ours = likelihoods(
         "local-completions", f"model=a,base_url={served.url}/v1/completions,tokenizer={base},num_concurrent=8"
     )
-    theirs = likelihoods("hf", f"pretrained={base},peft={adapters[0]},dtype=float32")
+    theirs = likelihoods("hf", f"pretrained={base},peft={adapters[0]},dtype=float32,tokenizer={padded}")
     assert len(ours) == 6 and ours == pytest.approx(theirs, abs=1e-3)
