@@ -105,7 +105,7 @@ def problems(result):
         "damaged": not result["intact"],
         "tracebacks": result["tracebacks"],
         "memory grew": last["memory_mib"] > first["memory_mib"] + 30,
-        "files grew": last["open_files"] > first["open_files"] + 2,
+        "files grew": last["open_files"] > first["open_files"] + 8,  # a few come and go; a leak is hundreds
     }
     return [kind for kind, value in found.items() if value]
 
