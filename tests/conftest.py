@@ -1,6 +1,7 @@
 """This process never imports Unsloth, so PEFT's values here are PEFT's own."""
 
 import functools
+import os
 import shutil
 
 import pytest
@@ -8,6 +9,8 @@ from hypothesis import HealthCheck, settings
 
 from adapter_hub.logs import quiet_libraries
 
+if "PYTEST_XDIST_WORKER" in os.environ:  # OpenMP teams that compete for cores spin, and run many times slower
+    os.environ.setdefault("OMP_NUM_THREADS", "1")
 quiet_libraries()
 pytest.register_assert_rewrite("tests.support")
 settings.register_profile(

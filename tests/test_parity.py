@@ -1,6 +1,8 @@
 """The answer comes from exactly the adapter: log-probabilities against PEFT's, on every path."""
 
+import copy
 import dataclasses
+import functools
 import logging
 import random
 
@@ -159,10 +161,14 @@ def test_speculation_and_the_prefix_cache_change_no_token(base, adapters, path, 
 
 
 @pytest.mark.parametrize("instructions", [pytest.param(name, marks=_needs(name)) for name in ("avx512", "avx2")])
-def test_the_native_kernel_gives_a_row_the_same_bits_in_any_batch(base, adapters, instructions):
+def test_the_native_kernel_gives_a_row_the_same_bits_in_any_batch_on_any_threads(
+    base, adapters, instructions, monkeypatch
+):
     jobs = [job_for(adapters[index % 3], prompt_of(10 + 9 * index, index)) for index in range(14)]
     with real_engine(base, quant="nf4", dtype="auto", cpu_kernel=instructions) as engine:
+        monkeypatch.setattr(torch, "get_num_threads", lambda: 3)
         together = run_all(engine, jobs)
+        monkeypatch.setattr(torch, "get_num_threads", lambda: 1)
         assert [run_all(engine, [job])[0].logprobs for job in jobs] == [result.logprobs for result in together]
 
 
@@ -250,9 +256,9 @@ def test_weights_repacked_for_the_vector_kernel_still_give_dora_the_true_base(ba
         monkeypatch.setattr(functional, "has_avx512bf16", lambda: True)
 
         def gemv(x, codes, out, state):
-            copy = functional.QuantState(state.absmax, state.shape, state.code, 64, "nf4", state.dtype)
-            vars(copy).update(vars(state))
-            return x @ functional.dequantize_4bit(*functional._convert_weight_packed_for_cpu_inverse(codes, copy)).T
+            twin = functional.QuantState(state.absmax, state.shape, state.code, 64, "nf4", state.dtype)
+            vars(twin).update(vars(state))
+            return x @ functional.dequantize_4bit(*functional._convert_weight_packed_for_cpu_inverse(codes, twin)).T
 
         monkeypatch.setattr(functional, "gemv_4bit", gemv)
     base, folder, runners = bases("llama"), variants("llama", ["dora"])["dora"], []
@@ -269,7 +275,12 @@ def test_weights_repacked_for_the_vector_kernel_still_give_dora_the_true_base(ba
 @pytest.fixture(scope="module")
 def smol_adapters(tmp_path_factory):
     options = [{"r": 16, "lora_alpha": 32}, {"r": 8, "use_rslora": True}]
-    return [tiny.make_adapter(tiny.SMOL, tmp_path_factory.mktemp("smol"), strength=0.01, **one) for one in options]
+    return [tiny.make_adapter(tiny.SMOL, tmp_path_factory.mktemp("smol"), strength=0.02, **one) for one in options]
+
+
+@functools.lru_cache(1)
+def smol_reference(quant, device, dtype):
+    return tiny.reference(tiny.SMOL, None, quant, device=device, dtype=dtype)
 
 
 @pytest.mark.parametrize(
@@ -290,7 +301,8 @@ def test_smollm2_equals_peft(smol_adapters, options, tolerance):
     with real_engine(tiny.SMOL, runner="packed", max_seq=512, **options) as engine:
         mixed, alone = run_all(engine, jobs), run_all(engine, [dataclasses.replace(jobs[0], use_cache=False)])
     dtype = getattr(torch, engine.info.dtype)
-    models = [tiny.reference(tiny.SMOL, f, engine.info.quant, device=engine.info.device, dtype=dtype) for f in folders]
+    plain = smol_reference(engine.info.quant, engine.info.device, dtype)
+    models = [tiny.with_adapter(copy.deepcopy(plain), folder) for folder in folders]
     errors = [largest_error(*case) for case in zip([*models, models[0]], [*jobs, jobs[0]], mixed + alone, strict=True)]
     print(f"largest difference from PEFT: {max(errors):.2g}")
     assert max(errors) < tolerance

@@ -116,6 +116,10 @@ def reference(base, adapter=None, quant="none", resize=None, device="cpu", dtype
         module.support_avx512bf16_for_cpu = False
     if resize:
         model.resize_token_embeddings(resize, mean_resizing=False)
+    return with_adapter(model, adapter)
+
+
+def with_adapter(model, adapter):
     with warnings.catch_warnings(action="ignore"):
         return (PeftModel.from_pretrained(model, adapter) if adapter else model).eval()
 
