@@ -15,16 +15,7 @@ from adapter_hub.model import bank, weights
 from adapter_hub.model.native import kernel
 from adapter_hub.model.static_step import StaticStep
 from tests.support import tiny
-from tests.support.engines import FolderAdapter, real_engine, run_all
-
-
-def _needs(instructions):
-    try:
-        kernel.load_kernel(kernel.instruction_set(instructions))
-    except kernel.KernelUnavailable as reason:
-        return pytest.mark.skip(reason=f"no {instructions} kernel: {reason}")
-    return ()
-
+from tests.support.engines import FolderAdapter, needs_kernel, real_engine, run_all
 
 cuda = pytest.mark.skipif(not torch.cuda.is_available(), reason="no CUDA device")
 
@@ -36,12 +27,15 @@ def _packed(name, marks=(), **options):
 PATHS = [
     _packed("torch", cpu_kernel="torch"),
     _packed("static", cpu_kernel="torch", adjust=lambda runner: runner.decoder.use_static_steps()),
-    _packed("avx512", _needs("avx512"), cpu_kernel="avx512"),
-    _packed("avx2", _needs("avx2"), cpu_kernel="avx2"),
+    _packed("avx512", needs_kernel("avx512"), cpu_kernel="avx512"),
+    _packed("avx2", needs_kernel("avx2"), cpu_kernel="avx2"),
     _packed("cuda", cuda, device="cuda", cuda_graphs=False),
     _packed("cuda-graphs", cuda, device="cuda"),
 ]
 EVERY_PATH = [*PATHS, pytest.param({"runner": "stock"}, id="stock")]
+CPU_DEFAULTS = [
+    _packed(f"{name}-default", needs_kernel(name), cpu_kernel=name, dtype="auto") for name in ("avx512", "avx2")
+]
 
 TABLES = ["embed_tokens", "lm_head"]
 GROWN = tiny.VOCAB + 3
@@ -114,7 +108,7 @@ def test_prefill_and_decode_equal_peft_alone_and_in_a_mixed_batch(bases, variant
     assert largest_error(models[2], jobs[3], alone[3]) > 0.1, "the adapter must differ from the base"
 
 
-@pytest.mark.parametrize("path", EVERY_PATH)
+@pytest.mark.parametrize("path", [*EVERY_PATH, *CPU_DEFAULTS])
 @pytest.mark.parametrize("quant", ["none", "nf4"])
 @pytest.mark.parametrize("architecture", ["qwen2", "llama"], ids=["tied", "untied"])
 def test_every_variant_in_one_batch_equals_peft(bases, variants, architecture, quant, path):
@@ -127,7 +121,8 @@ def test_every_variant_in_one_batch_equals_peft(bases, variants, architecture, q
     for name, folder in folders.items():
         model = tiny.reference(base, folder, quant, sizes[name], path.get("device", "cpu"))
         errors[name] = largest_error(model, jobs[name], results[name])
-    assert {name: error for name, error in errors.items() if not error < 1e-3} == {}
+    tolerance = 0.02 if path.get("dtype") == "auto" else 1e-3
+    assert {name: error for name, error in errors.items() if not error < tolerance} == {}
 
 
 @pytest.mark.parametrize("path", PATHS)
@@ -160,7 +155,7 @@ def test_speculation_and_the_prefix_cache_change_no_token(base, adapters, path, 
         assert result.logprobs == pytest.approx(plain.logprobs, abs=1e-3)
 
 
-@pytest.mark.parametrize("instructions", [pytest.param(name, marks=_needs(name)) for name in ("avx512", "avx2")])
+@pytest.mark.parametrize("instructions", [pytest.param(name, marks=needs_kernel(name)) for name in ("avx512", "avx2")])
 def test_the_native_kernel_gives_a_row_the_same_bits_in_any_batch_on_any_threads(
     base, adapters, instructions, monkeypatch
 ):
@@ -288,7 +283,7 @@ def smol_reference(quant, device, dtype):
     [
         pytest.param({}, 1e-3, id="float32"),
         pytest.param({"quant": "nf4", "cpu_kernel": "torch"}, 1e-3, id="nf4-torch"),
-        pytest.param({"quant": "nf4", "dtype": "auto"}, 0.05, id="nf4-default", marks=_needs("auto")),
+        pytest.param({"quant": "nf4", "dtype": "auto"}, 0.05, id="nf4-default", marks=needs_kernel("auto")),
         pytest.param({"device": "cuda"}, 1e-3, id="cuda-float32", marks=cuda),
         pytest.param({"device": "cuda", "quant": "nf4", "dtype": "auto"}, 0.5, id="cuda-default", marks=cuda),
     ],

@@ -60,11 +60,13 @@ def _build_packed(model: Any, info: BaseInfo, settings: Settings, kernel: str | 
         kernel = None
     decoder: Decoder
     if kernel:
-        decoder = NativeDecoder(shape, weights, kernel, compact=settings.dtype == "auto")
+        decoder = NativeDecoder(shape, weights, kernel, compact=settings.dtype == "auto", tied=info.tied)
     else:
         decoder = TorchDecoder(shape, weights, table.dtype)
     decoder.allocate(self_check.BLOCKS)
     precision = info.precision + (", float16 adapters and KV" if decoder.storage != table.dtype else "")
+    if isinstance(decoder, NativeDecoder) and decoder.integer:
+        precision += ", 16-bit integer products"
     info = replace(info, runner=f"packed ({decoder.name})", precision=precision)
     return PackedRunner(decoder, table, info, Capacity(1, BLOCK, self_check.BLOCKS, 0, False, 0))
 

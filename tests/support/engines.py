@@ -6,10 +6,22 @@ from contextlib import contextmanager
 from dataclasses import dataclass, field
 from pathlib import Path
 
+import pytest
+
 from adapter_hub.catalog.store import parse_adapter
 from adapter_hub.engine.engine import Engine
+from adapter_hub.model.native import kernel
 from adapter_hub.model.startup import open_runner
 from adapter_hub.settings import MIB, Settings
+
+
+def needs_kernel(instructions):
+    """Marks that skip a test where this CPU or its compiler cannot run the kernel."""
+    try:
+        kernel.load_kernel(kernel.instruction_set(instructions))
+    except kernel.KernelUnavailable as reason:
+        return [pytest.mark.skip(reason=f"no {instructions} kernel: {reason}")]
+    return []
 
 
 @dataclass(frozen=True)

@@ -77,7 +77,7 @@ static float weigh(float *scores, long visible, long padded, float scale) {
 static void attend(Worker *worker, const Step *s, long layer, float *scratch) {
     const Model *m = s->model;
     long size = m->head_dim, group = m->heads / m->kv_heads, stride = s->score_stride;
-    long width = size % PANEL ? LANES : PANEL;
+    long width = size % PANEL ? LANES : PANEL, key_width = BLOCK % PANEL ? LANES : PANEL;
     PHASE(worker, task, s->tile_count * m->kv_heads) {
         const Chunk *tile = &s->tiles[task / m->kv_heads];
         long kv_head = task % m->kv_heads, rows = tile->count * group;
@@ -92,10 +92,10 @@ static void attend(Worker *worker, const Step *s, long layer, float *scratch) {
         for (long block = 0; block < blocks; block++) {
             const char *keys = keys_at(s, tile, block, layer, kv_head);
             const char *next = keys_at(s, tile, least(block + 1, blocks - 1), layer, kv_head);
-            for (long c = 0; c < BLOCK; c += LANES)
+            for (long c = 0; c < BLOCK; c += key_width)
                 multiply_rows((Product){queries, size, keys + bytes_of(m->kv_format, 1, c), BLOCK, size, NULL,
                                         scores + block * BLOCK + c, stride, next},
-                              m->kv_format, LANES, rows);
+                              m->kv_format, key_width, rows);
         }
         for (long r = 0; r < rows; r++)
             totals[r] = weigh(scores + r * stride, tile->position + r / group + 1, blocks * BLOCK, 1 / sqrtf(size));

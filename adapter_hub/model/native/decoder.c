@@ -5,6 +5,7 @@
 
 #include "vector.h"
 #include "matrix.h"
+#include "integer.h"
 #include "team.h"
 
 #define BLOCK 16       /* tokens in a KV block */
@@ -43,7 +44,7 @@ typedef struct {
     const Span *spans;
     Chunk *tiles; /* chunks, cut to the size of an attention task */
     long rows, span_count, tile_count, rank, score_stride;
-    float *x, *normed, *attended, *outputs[KINDS], *shrunk, *rotation;
+    float *x, *normed, *attended, *outputs[KINDS], *shrunk, *rotation, *rounded;
 } Step;
 
 static void rms_norm(float *out, const float *x, const float *weight, long size, float epsilon) {
@@ -62,20 +63,39 @@ static void normalize(Worker *worker, const Step *s, float *out, const float *we
 
 INLINE float *shrunk_at(const Step *s, int kind, long row) { return s->shrunk + (kind * s->rows + row) * s->rank; }
 
-/* shrunk = scale * x @ A, for each adapter's rows */
-static void shrink(Worker *worker, const Step *s, long layer, int first, int kinds, const float *x) {
-    PHASE(worker, task, s->span_count * kinds) {
-        const Span *span = &s->spans[task / kinds];
-        int kind = first + task % kinds;
-        const Lora *lora = &span->loras[layer * KINDS + kind];
-        if (!lora->a.outputs) continue;
-        float *out = shrunk_at(s, kind, span->row);
-        memset(out, 0, span->count * s->rank * sizeof(float));
-        for (long panel = 0; panel < panels_in(&lora->a); panel++)
-            multiply_panel(&lora->a, panel, x + span->row * lora->a.inputs, lora->a.inputs, span->count,
-                           out + panel * lora->a.width, s->rank);
-        for (long i = 0; i < span->count * s->rank; i += LANES) store(out + i, load(out + i) * splat(lora->scale));
+/* shrunk = scale * x @ A, for one adapter's rows */
+static void shrink(const Step *s, const Span *span, long layer, int kind, const float *x) {
+    const Lora *lora = &span->loras[layer * KINDS + kind];
+    if (!lora->a.outputs) return;
+    float *out = shrunk_at(s, kind, span->row);
+    memset(out, 0, span->count * s->rank * sizeof(float));
+    for (long panel = 0; panel < panels_in(&lora->a); panel++)
+        multiply_panel(&lora->a, panel, x + span->row * lora->a.inputs, lora->a.inputs, span->count,
+                       out + panel * lora->a.width, s->rank);
+    for (long i = 0; i < span->count * s->rank; i += LANES) store(out + i, load(out + i) * splat(lora->scale));
+}
+
+/* One phase for all that projections need of their input: each adapter's shrunk rows, and x as integers. */
+static void prepare_input(Worker *worker, const Step *s, long layer, int first, int kinds, const float *x) {
+    const Matrix *weights = s->model->layers[layer].weights;
+    long inputs = weights[first].inputs, shrinks = s->span_count * kinds, integer = 0;
+    for (int kind = first; kind < first + kinds; kind++) integer |= weights[kind].integer;
+    Rounded rounded = rounded_in(s->rounded, s->rows, inputs);
+    PHASE(worker, task, shrinks + integer * ceil_div(s->rows, SMALL_ROWS)) {
+        long from = (task - shrinks) * SMALL_ROWS;
+        if (task < shrinks) shrink(s, &s->spans[task / kinds], layer, first + task % kinds, x);
+        else
+            for (long row = from; row < least(s->rows, from + SMALL_ROWS); row++)
+                round_row(&rounded, row, x + row * inputs, inputs);
     }
+}
+
+/* sums[rows][PANEL] = x[row : row + rows] @ one panel */
+static void multiply_base(const Matrix *m, long panel, const float *x, Rounded rounded, long row, long rows,
+                          float *sums) {
+    memset(sums, 0, rows * PANEL * sizeof(float));
+    if (m->integer) multiply_integer_panel(m, panel, &rounded, row, rows, sums);
+    else multiply_panel(m, panel, x + row * m->inputs, m->inputs, rows, sums, PANEL);
 }
 
 /* sums = gain * (x @ W + shrunk @ B + the adapter's bias) + the base's bias, for one panel and some rows */
@@ -84,8 +104,7 @@ static void project_panel(const Step *s, long layer, int kind, const float *x, l
     const Layer *weights = &s->model->layers[layer];
     const Matrix *m = &weights->weights[kind];
     long column = panel * PANEL, columns = least(PANEL, m->outputs - column);
-    memset(sums, 0, rows * PANEL * sizeof(float));
-    multiply_panel(m, panel, x + row * m->inputs, m->inputs, rows, sums, PANEL);
+    multiply_base(m, panel, x, rounded_in(s->rounded, s->rows, m->inputs), row, rows, sums);
     for (const Span *span = s->spans; span < s->spans + s->span_count; span++) {
         const Lora *lora = &span->loras[layer * KINDS + kind];
         long from = span->row > row ? span->row : row, count = least(span->row + span->count, row + rows) - from;
@@ -112,7 +131,7 @@ static void project_panel(const Step *s, long layer, int kind, const float *x, l
 static void project(Worker *worker, const Step *s, long layer, int first, int kinds, const float *x) {
     const Matrix *weights = s->model->layers[layer].weights;
     _Alignas(64) float sums[TASK_ROWS * PANEL], up[TASK_ROWS * PANEL];
-    shrink(worker, s, layer, first, kinds, x);
+    prepare_input(worker, s, layer, first, kinds, x);
     long panels = 0, batches = ceil_div(s->rows, TASK_ROWS), batch = ceil_div(s->rows, batches);
     for (int kind = first; kind < first + kinds; kind++) panels += kind == UP ? 0 : panels_in(&weights[kind]);
     PHASE(worker, task, panels * ceil_div(s->rows, batch)) {
@@ -164,7 +183,8 @@ int hub_forward(const Model *m, float *x, const Chunk *chunks, long chunk_count,
     s.score_stride = (ceil_div(longest, BLOCK) | 1) * BLOCK; /* odd, to spread rows over cache sets */
 
     long q = m->heads * m->head_dim, kv = m->kv_heads * m->head_dim;
-    long per_row = m->hidden + 2 * q + 2 * kv + m->inner + KINDS * s.rank + m->head_dim;
+    long rounded = ceil_div(rounded_floats(m->hidden + q + m->inner), 16) * 16; /* room for any of the three */
+    long per_row = m->hidden + 2 * q + 2 * kv + m->inner + KINDS * s.rank + m->head_dim + rounded;
     long per_thread = tile * group * (s.score_stride + 2 * m->head_dim);
     float *memory = aligned_alloc(64, ceil_div(s.rows * per_row + threads * per_thread, 16) * 64), *next = memory;
     s.tiles = malloc(s.rows * sizeof(Chunk));
@@ -172,31 +192,36 @@ int hub_forward(const Model *m, float *x, const Chunk *chunks, long chunk_count,
 #define TAKE(width) (next += s.rows * (width), next - s.rows * (width))
         s.normed = TAKE(m->hidden), s.attended = TAKE(q), s.rotation = TAKE(m->head_dim);
         s.outputs[Q] = TAKE(q), s.outputs[K] = TAKE(kv), s.outputs[V] = TAKE(kv), s.outputs[GATE] = TAKE(m->inner);
-        s.shrunk = TAKE(KINDS * s.rank);
+        s.shrunk = TAKE(KINDS * s.rank), s.rounded = TAKE(rounded);
         s.outputs[O] = s.outputs[DOWN] = x;
         for (const Chunk *c = chunks; c < chunks + chunk_count; c++)
             for (long i = 0; i < c->count; i += tile)
                 s.tiles[s.tile_count++] = (Chunk){c->row + i, least(tile, c->count - i), c->position + i, c->first_block};
         Team team = {0};
 #pragma omp parallel num_threads(threads)
-        run_layers(&(Worker){.team = &team}, &s, next + omp_get_thread_num() * per_thread);
+        run_layers(&(Worker){.team = &team, .threads = threads}, &s, next + omp_get_thread_num() * per_thread);
     }
     int allocated = memory && s.tiles;
     free(memory), free(s.tiles);
     return allocated;
 }
 
-/* y[rows][outputs] = x[rows][inputs] @ m */
-void hub_multiply(const Matrix *m, const float *x, long rows, float *y, int threads) {
+/* y[rows][outputs] = x[rows][inputs] @ m. Returns 0 when out of memory. */
+int hub_multiply(const Matrix *m, const float *x, long rows, float *y, int threads) {
     long panels = panels_in(m);
-#pragma omp parallel for num_threads(threads) schedule(dynamic, 8)
+    float *memory = malloc(rows * rounded_floats(m->inputs) * sizeof(float));
+    if (!memory) return 0;
+    Rounded rounded = rounded_in(memory, rows, m->inputs);
+    for (long row = 0; m->integer && row < rows; row++) round_row(&rounded, row, x + row * m->inputs, m->inputs);
+#pragma omp parallel for num_threads(threads) schedule(guided, 8)
     for (long task = 0; task < panels * ceil_div(rows, TASK_ROWS); task++) {
         _Alignas(64) float sums[TASK_ROWS * PANEL];
         long panel = task % panels, row = task / panels * TASK_ROWS, count = least(TASK_ROWS, rows - row);
-        memset(sums, 0, count * PANEL * sizeof(float));
-        multiply_panel(m, panel, x + row * m->inputs, m->inputs, count, sums, PANEL);
+        multiply_base(m, panel, x, rounded, row, count, sums);
         for (long r = 0; r < count; r++)
             memcpy(y + (row + r) * m->outputs + panel * PANEL, sums + r * PANEL,
                    least(PANEL, m->outputs - panel * PANEL) * sizeof(float));
     }
+    free(memory);
+    return 1;
 }

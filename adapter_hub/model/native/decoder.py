@@ -34,11 +34,18 @@ class _Adapter:
 
 
 class NativeDecoder:
-    """Computes in float32. With `compact`, adapters and the KV store are held in float16."""
+    """Computes in float32.
 
-    def __init__(self, shape: Architecture, weights: DecoderWeights, instructions: str, compact: bool) -> None:
+    With `compact`, adapters and the KV store are held in float16, and AVX2 multiplies a 4-bit base in integers.
+    """
+
+    def __init__(
+        self, shape: Architecture, weights: DecoderWeights, instructions: str, compact: bool, tied: bool
+    ) -> None:
         self.name = f"{instructions} kernel"
         self.storage = torch.float16 if compact else torch.float32
+        four_bit = any(isinstance(weight, Quantized) for layer in weights.layers for weight in layer.weights)
+        self.integer = compact and four_bit and instructions == native.INTEGER_PRODUCTS
         self._kernel = native.load_kernel(instructions)
         self._compact = (native.F16,) if compact else ()
         self._shape = shape
@@ -47,11 +54,16 @@ class NativeDecoder:
         exact = (native.BF16,)  # taken only where no bit is lost, as with a checkpoint saved in bfloat16
         self._layers = (native.Layer * shape.layers)()
         for packed, layer in zip(self._layers, weights.layers, strict=True):
-            packed.weights[:] = [pack.matrix(weight, exact) for weight in layer.weights]
+            packed.weights[:] = [pack.matrix(weight, exact, integer=self.integer) for weight in layer.weights]
             packed.biases[:] = [pack.vector(bias) for bias in layer.biases]
             for norm in ("attention_norm", "mlp_norm", "q_norm", "k_norm"):
                 setattr(packed, norm, pack.vector(getattr(layer, norm)))
-        self._head = pack.matrix(weights.head, exact)
+        # A head is rounded only where the embedding table keeps its exact values, which adapters may need.
+        self._tied_head = None
+        if self.integer and tied and isinstance(weights.head, Tensor):
+            self._head, self._tied_head = pack.rounded(weights.head), weights.head
+        else:
+            self._head = pack.matrix(weights.head, exact, integer=self.integer)
         self._model = native.Model(
             *(ctypes.addressof(self._layers), pack.vector(weights.norm), pack.vector(shape.frequencies), None),
             *(native.FORMATS[self.storage], shape.layers, shape.hidden, shape.inner),
@@ -110,10 +122,11 @@ class NativeDecoder:
     def head(self, hidden: Tensor) -> Tensor:
         hidden = hidden.contiguous()
         logits = hidden.new_empty(len(hidden), self._head.outputs)
-        self._kernel.hub_multiply(
+        if not self._kernel.hub_multiply(
             self._head, hidden.data_ptr(), len(hidden), logits.data_ptr(), torch.get_num_threads()
-        )
+        ):
+            raise MemoryError
         return logits
 
     def head_weight(self) -> Tensor:
-        return unpack(self._kernel, self._head)
+        return unpack(self._kernel, self._head) if self._tied_head is None else self._tied_head

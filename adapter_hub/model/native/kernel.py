@@ -16,8 +16,9 @@ _FLAGS = ["-O3", "-ffp-contract=off", "-fopenmp", "-shared", "-fPIC", "-mavx2", 
 # Named instruction sets, never -march=native: a home folder can be shared between different CPUs.
 _EXTRA_FLAGS = {"avx512": ["-mavx512f"], "avx2": []}
 _RUNS_ON = {"AVX512": ("avx512", "avx2"), "AVX2": ("avx2",)}
+INTEGER_PRODUCTS = "avx2"  # the instruction set that gains from them
 
-F32, F16, BF16, Q4 = range(4)
+F32, F16, BF16, Q4, I16 = range(5)
 FORMATS = {torch.float32: F32, torch.float16: F16, torch.bfloat16: BF16}
 
 
@@ -30,7 +31,7 @@ def _fields(kind: type, names: str) -> list[tuple[str, type]]:
 
 
 class Matrix(c.Structure):
-    _fields_ = _fields(c.c_void_p, "data code") + _fields(c.c_int32, "format inputs outputs width")
+    _fields_ = _fields(c.c_void_p, "data code") + _fields(c.c_int32, "format inputs outputs width integer")
 
 
 class Lora(c.Structure):
@@ -89,6 +90,8 @@ def load_kernel(instructions: str) -> c.CDLL:
         raise KernelUnavailable(f"it could not be built ({error}); install gcc to get it") from error
     matrix, pointer = c.POINTER(Matrix), c.c_void_p
     kernel.hub_pack_dense.argtypes = [matrix, pointer, c.c_int]
+    if instructions == INTEGER_PRODUCTS:
+        kernel.hub_pack_i16.argtypes = [matrix, pointer]
     kernel.hub_pack_q4.argtypes = [matrix, pointer, pointer]
     kernel.hub_unpack.argtypes = [matrix, pointer]
     kernel.hub_multiply.argtypes = [matrix, pointer, c.c_long, pointer, c.c_int]

@@ -11,17 +11,19 @@
 #define DIRECT_ROWS 4  /* up to here, decoding in registers beats decoding into a buffer */
 #define AHEAD 2048     /* bytes; the hardware prefetcher stops at each page's end */
 
-enum { F32, F16, BF16, Q4 };
+enum { F32, F16, BF16, Q4, I16 /* see integer.h */ };
 
 typedef struct {
     char *data;
     const float *code; /* the 16 values of a 4-bit code */
     int32_t format, inputs, outputs;
     int32_t width; /* PANEL, or LANES for a matrix with few outputs */
+    int32_t integer; /* multiplied by integer.h */
 } Matrix;
 
 INLINE long bytes_of(int format, long inputs, long width) {
-    return format == Q4 ? inputs / GROUP * width * 36 : inputs * width * (format == F32 ? 4 : 2);
+    if (format == Q4 || format == I16) return inputs / GROUP * width * (4 + (format == Q4 ? GROUP / 2 : GROUP * 2));
+    return inputs * width * (format == F32 ? 4 : 2);
 }
 
 INLINE char *panel_of(const Matrix *m, long panel) {

@@ -8,7 +8,7 @@ from contextlib import suppress
 import torch
 from torch import Tensor
 
-from adapter_hub.model.native.kernel import F32, FORMATS, Q4, Matrix
+from adapter_hub.model.native.kernel import F32, FORMATS, I16, Q4, Matrix
 from adapter_hub.model.weights import Quantized, Weight
 
 _HUGE_PAGE = 2 << 20
@@ -50,13 +50,18 @@ class Packer:
         self.size += self._held[-1].nbytes
         return self._held[-1].data_ptr()
 
-    def matrix(self, weight: Weight, compact: Sequence[int] = (), narrow: bool = False) -> Matrix:
-        """A dense weight takes the first `compact` format that can hold it, or else float32."""
+    def matrix(
+        self, weight: Weight, compact: Sequence[int] = (), narrow: bool = False, integer: bool = False
+    ) -> Matrix:
+        """A dense weight takes the first `compact` format that can hold it, or else float32.
+
+        `integer` applies to a 4-bit weight.
+        """
         outputs, inputs = weight.shape
-        width = self._lanes if narrow else self._panel
+        width = self._lanes if narrow and outputs % self._panel else self._panel
         cells = -(-outputs // width) * width * inputs
         if isinstance(weight, Quantized):
-            packed = Matrix(self._take(cells * 9 // 16), self.vector(weight.code), Q4, inputs, outputs, width)
+            packed = Matrix(self._take(cells * 9 // 16), self.vector(weight.code), Q4, inputs, outputs, width, integer)
             self._kernel.hub_pack_q4(packed, weight.codes.data_ptr(), weight.scales.data_ptr())
             return packed
         source = (weight if weight.dtype in FORMATS else weight.float()).contiguous()
@@ -67,6 +72,14 @@ class Packer:
                 break
             self._next -= size
             self.size -= size
+        return packed
+
+    def rounded(self, weight: Tensor) -> Matrix:
+        """A dense weight for the integer products. It cannot be unpacked."""
+        (outputs, inputs), source = weight.shape, weight.float().contiguous()
+        size = -(-outputs // self._panel) * self._panel * inputs * 33 // 16
+        packed = Matrix(self._take(size), None, I16, inputs, outputs, self._panel, True)
+        self._kernel.hub_pack_i16(packed, source.data_ptr())
         return packed
 
 

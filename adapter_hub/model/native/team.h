@@ -1,4 +1,4 @@
-/* Threads walk the same list of phases and claim its tasks one at a time. A phase starts when the tasks
+/* Threads walk the same list of phases and claim its tasks in runs. A phase starts when the tasks
    before it are done, not when all threads arrive, so a thread that lost its core while idle delays nobody. */
 #include <sched.h>
 #include <stdatomic.h>
@@ -10,13 +10,19 @@ typedef struct {
 
 typedef struct {
     Team *team;
-    long first, end; /* the current phase's task numbers */
+    long threads;
+    long first, end;    /* the current phase's task numbers */
+    long run, run_left; /* how many tasks this thread last claimed, and has yet to finish */
 } Worker;
 
+/* Long runs first, which read memory in order; then ever shorter ones, so that the threads end together. */
 static long claim(Worker *worker) {
     long task = atomic_load(&worker->team->claimed);
-    while (task < worker->end)
-        if (atomic_compare_exchange_weak(&worker->team->claimed, &task, task + 1)) return task - worker->first;
+    while (task < worker->end) {
+        worker->run = worker->run_left = ceil_div(worker->end - task, 2 * worker->threads);
+        if (atomic_compare_exchange_weak(&worker->team->claimed, &task, task + worker->run))
+            return task - worker->first;
+    }
     return -1;
 }
 
@@ -30,10 +36,11 @@ static long begin_phase(Worker *worker, long tasks) {
     return claim(worker);
 }
 
-static long next_task(Worker *worker) {
-    atomic_fetch_add(&worker->team->done, 1);
+static long next_task(Worker *worker, long task) {
+    if (--worker->run_left) return task + 1;
+    atomic_fetch_add(&worker->team->done, worker->run);
     return claim(worker);
 }
 
 #define PHASE(worker, task, tasks) \
-    for (long task = begin_phase(worker, tasks); task >= 0; task = next_task(worker))
+    for (long task = begin_phase(worker, tasks); task >= 0; task = next_task(worker, task))

@@ -27,6 +27,8 @@ INLINE vec load_bf16(const void *p) {
 }
 INLINE void store_f16(void *p, vec v) { _mm256_storeu_si256(p, _mm512_cvtps_ph(v, 0)); }
 INLINE vec gather(const float *p, ivec at) { return _mm512_i32gather_ps((__m512i)at, p, 4); }
+INLINE float sum_lanes(vec v) { return _mm512_reduce_add_ps(v); }
+INLINE float max_lanes(vec v) { return _mm512_reduce_max_ps(v); }
 /* code[low four bits of each lane] */
 INLINE vec look_up(const float *code, ivec bits) {
     return _mm512_permutexvar_ps((__m512i)bits, _mm512_loadu_ps(code));
@@ -42,6 +44,16 @@ INLINE vec load_bf16(const void *p) {
 }
 INLINE void store_f16(void *p, vec v) { _mm_storeu_si128(p, _mm256_cvtps_ph(v, 0)); }
 INLINE vec gather(const float *p, ivec at) { return _mm256_i32gather_ps(p, (__m256i)at, 4); }
+INLINE float sum_lanes(vec v) {
+    v += _mm256_permute2f128_ps(v, v, 1);
+    v += _mm256_permute_ps(v, 0x4e);
+    return v[0] + v[1];
+}
+INLINE float max_lanes(vec v) {
+    v = larger(v, _mm256_permute2f128_ps(v, v, 1));
+    v = larger(v, _mm256_permute_ps(v, 0x4e));
+    return larger(v, _mm256_permute_ps(v, 0xb1))[0];
+}
 INLINE vec look_up(const float *code, ivec bits) {
     __m256 low = _mm256_permutevar8x32_ps(_mm256_loadu_ps(code), (__m256i)bits);
     __m256 high = _mm256_permutevar8x32_ps(_mm256_loadu_ps(code + 8), (__m256i)bits);
@@ -53,18 +65,6 @@ INLINE vec load(const float *p) { return *(const vec *)p; }
 INLINE void store(float *p, vec v) { *(vec *)p = v; }
 INLINE long least(long a, long b) { return a < b ? a : b; }
 INLINE long ceil_div(long a, long b) { return (a + b - 1) / b; }
-
-INLINE float sum_lanes(vec v) {
-    float sum = 0;
-    UNROLL for (int i = 0; i < LANES; i++) sum += v[i];
-    return sum;
-}
-
-INLINE float max_lanes(vec v) {
-    float most = v[0];
-    UNROLL for (int i = 1; i < LANES; i++) most = v[i] > most ? v[i] : most;
-    return most;
-}
 
 /* e^x = 2^n * e^r with |r| <= ln(2) / 2, and e^r by its Taylor series. Exactly 0 below -80, which keeps
    slow subnormal numbers out of the products that follow. */
