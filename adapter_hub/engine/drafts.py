@@ -1,6 +1,6 @@
 """Prompt-lookup speculation: guess that the text goes on as it did the last time it got here."""
 
-_GUESSES = ((8, 15), (5, 7), (3, 3))  # a match this long earns a guess this long
+_GUESSES = ((16, 23), (8, 11), (4, 5), (2, 2))  # a match this long earns a guess this long
 _LONGEST_PAUSE = 32
 
 

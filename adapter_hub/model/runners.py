@@ -110,5 +110,5 @@ def _size(runner: PackedRunner, settings: Settings, device: torch.device, token_
         log.warning("The context is %d tokens, which is what the KV memory holds.", blocks * BLOCK)
         runner.info = replace(runner.info, context=blocks * BLOCK)
     runner.decoder.allocate(blocks)
-    draft_rows = (64 if on_gpu else 12) if settings.speculation else 0
+    draft_rows = (64 if on_gpu else 18) if settings.speculation else 0
     runner.capacity = Capacity(settings.max_batch, step_tokens, blocks, block_bytes, settings.prefix_cache, draft_rows)

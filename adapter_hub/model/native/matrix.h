@@ -152,9 +152,9 @@ long hub_panel(void) { return PANEL; }
 
 /* source: [outputs][inputs] in `format`. Returns 0 if a value does not survive the change of format. */
 int hub_pack_dense(const Matrix *m, const char *source, int format) {
-    _Alignas(64) float block[LANES][LANES], tail[LANES];
-    ivec lost = {0}, down = {0};
-    for (int c = 0; c < LANES; c++) down[c] = c * LANES;
+    _Alignas(64) vec block[LANES], turned[LANES];
+    float tail[LANES];
+    ivec lost = {0};
     long size = bytes_of(format, 1, 1), step = bytes_of(m->format, 1, m->width);
     for (long column = 0; column < panels_in(m) * m->width; column += LANES) {
         char *first = panel_of(m, column / m->width) + bytes_of(m->format, 1, column % m->width);
@@ -162,16 +162,17 @@ int hub_pack_dense(const Matrix *m, const char *source, int format) {
             long count = least(LANES, m->inputs - k);
             for (long c = 0; c < LANES; c++) {
                 const char *from = source + ((column + c) * m->inputs + k) * size;
-                if (column + c >= m->outputs) store(block[c], splat(0));
-                else if (count == LANES) store(block[c], load_dense(format, from, 0));
+                if (column + c >= m->outputs) block[c] = splat(0);
+                else if (count == LANES) block[c] = load_dense(format, from, 0);
                 else {
                     store(tail, splat(0));
                     memcpy(tail, from, count * size);
-                    store(block[c], load_dense(format, (const char *)tail, 0));
+                    block[c] = load_dense(format, (const char *)tail, 0);
                 }
             }
+            transpose(block, turned);
             for (long i = 0; i < count; i++) {
-                vec value = gather(&block[0][i], down);
+                vec value = turned[i];
                 char *to = first + (k + i) * step;
                 if (m->format == F32) store((float *)to, value);
                 else if (m->format == F16) {

@@ -26,7 +26,10 @@ INLINE vec load_bf16(const void *p) {
     return (vec)_mm512_slli_epi32(_mm512_cvtepu16_epi32(_mm256_loadu_si256(p)), 16);
 }
 INLINE void store_f16(void *p, vec v) { _mm256_storeu_si256(p, _mm512_cvtps_ph(v, 0)); }
-INLINE vec gather(const float *p, ivec at) { return _mm512_i32gather_ps((__m512i)at, p, 4); }
+INLINE void transpose(const vec *rows, vec *columns) {
+    __m512i down = _mm512_setr_epi32(0, 16, 32, 48, 64, 80, 96, 112, 128, 144, 160, 176, 192, 208, 224, 240);
+    for (int i = 0; i < LANES; i++) columns[i] = _mm512_i32gather_ps(down, (const float *)rows + i, 4);
+}
 INLINE float sum_lanes(vec v) { return _mm512_reduce_add_ps(v); }
 INLINE float max_lanes(vec v) { return _mm512_reduce_max_ps(v); }
 /* code[low four bits of each lane] */
@@ -43,7 +46,20 @@ INLINE vec load_bf16(const void *p) {
     return (vec)_mm256_slli_epi32(_mm256_cvtepu16_epi32(_mm_loadu_si128(p)), 16);
 }
 INLINE void store_f16(void *p, vec v) { _mm_storeu_si128(p, _mm256_cvtps_ph(v, 0)); }
-INLINE vec gather(const float *p, ivec at) { return _mm256_i32gather_ps(p, (__m256i)at, 4); }
+INLINE void transpose(const vec *rows, vec *columns) { /* gathering is slow on AMD's AVX2 */
+    vec twos[LANES], fours[LANES];
+    UNROLL for (int i = 0; i < LANES; i += 2)
+        twos[i] = _mm256_unpacklo_ps(rows[i], rows[i + 1]), twos[i + 1] = _mm256_unpackhi_ps(rows[i], rows[i + 1]);
+    UNROLL for (int i = 0; i < LANES; i += 2) {
+        int from = i / 4 * 4 + i / 2 % 2;
+        fours[i] = _mm256_shuffle_ps(twos[from], twos[from + 2], 0x44);
+        fours[i + 1] = _mm256_shuffle_ps(twos[from], twos[from + 2], 0xee);
+    }
+    UNROLL for (int i = 0; i < 4; i++) {
+        columns[i] = _mm256_permute2f128_ps(fours[i], fours[i + 4], 0x20);
+        columns[i + 4] = _mm256_permute2f128_ps(fours[i], fours[i + 4], 0x31);
+    }
+}
 INLINE float sum_lanes(vec v) {
     v += _mm256_permute2f128_ps(v, v, 1);
     v += _mm256_permute_ps(v, 0x4e);
