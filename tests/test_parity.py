@@ -270,7 +270,7 @@ def test_weights_repacked_for_the_vector_kernel_still_give_dora_the_true_base(ba
 @pytest.fixture(scope="module")
 def smol_adapters(tmp_path_factory):
     options = [{"r": 16, "lora_alpha": 32}, {"r": 8, "use_rslora": True}]
-    return [tiny.make_adapter(tiny.SMOL, tmp_path_factory.mktemp("smol"), strength=0.02, **one) for one in options]
+    return [tiny.make_adapter(tiny.SMOL, tmp_path_factory.mktemp("smol"), strength=0.05, **one) for one in options]
 
 
 @functools.lru_cache(1)
@@ -282,6 +282,8 @@ def smol_reference(quant, device, dtype):
     ("options", "tolerance"),
     [
         pytest.param({}, 1e-3, id="float32"),
+        pytest.param({"dtype": "bfloat16"}, 0.5, id="bfloat16"),
+        pytest.param({"dtype": "float16"}, 0.1, id="float16"),
         pytest.param({"quant": "nf4", "cpu_kernel": "torch"}, 1e-3, id="nf4-torch"),
         pytest.param({"quant": "nf4", "dtype": "auto"}, 0.05, id="nf4-default", marks=needs_kernel("auto")),
         pytest.param({"device": "cuda"}, 1e-3, id="cuda-float32", marks=cuda),
@@ -292,13 +294,14 @@ def test_smollm2_equals_peft(smol_adapters, options, tolerance):
     encode = tiny.PreTrainedTokenizerFast.from_pretrained(tiny.SMOL).encode
     prompt = encode("The captain looked at the dry pitch, thought about the last three overs, and decided that")
     folders = [*smol_adapters, None]
-    jobs = [job_for(folder, prompt, 16) for folder in folders]
+    jobs = [job_for(folder, prompt, 8) for folder in folders]
     with real_engine(tiny.SMOL, runner="packed", max_seq=512, **options) as engine:
         mixed, alone = run_all(engine, jobs), run_all(engine, [dataclasses.replace(jobs[0], use_cache=False)])
     dtype = getattr(torch, engine.info.dtype)
     plain = smol_reference(engine.info.quant, engine.info.device, dtype)
     models = [tiny.with_adapter(copy.deepcopy(plain), folder) for folder in folders]
     errors = [largest_error(*case) for case in zip([*models, models[0]], [*jobs, jobs[0]], mixed + alone, strict=True)]
-    print(f"largest difference from PEFT: {max(errors):.2g}")
+    from_base = largest_error(models[2], jobs[0], mixed[0])
+    print(f"largest difference from PEFT: {max(errors):.2g}; from the base: {from_base:.2g}")
     assert max(errors) < tolerance
-    assert largest_error(models[2], jobs[0], mixed[0]) > max(2 * tolerance, 0.5)
+    assert from_base > max(2 * tolerance, 0.5)

@@ -16,7 +16,7 @@ BLOCKS = 8
 _PROBE = "self-check"
 _LENGTH = 21
 _CUTS = (0, 11, 19, 20, 21)  # a prefill, a chunk that crosses a block's edge, and two decode steps
-# Mean difference in log-probability. The probe itself moves it by about 1.
+# Mean difference in log-probability. On SmolLM2, rounding to bfloat16 moves it by 0.07, and the probe by 0.3 or more.
 _TOLERANCE = {"float32": 0.02, "float16": 0.1, "bfloat16": 0.25}
 
 
