@@ -96,7 +96,7 @@ def test_a_full_disk_refuses_the_registration_and_keeps_serving(hub, adapters, e
     assert hub.add("a", adapters[1])["current"] == 2
 
 
-@pytest.mark.parametrize("damage", ["flipped", "missing"])
+@pytest.mark.parametrize("damage", ["flipped", "cut", "empty", "missing"])
 def test_a_damaged_file_fails_only_its_adapter_and_registering_again_repairs_it(
     base, adapters, expected, tmp_path, damage
 ):
@@ -106,7 +106,8 @@ def test_a_damaged_file_fails_only_its_adapter_and_registering_again_repairs_it(
         hub.add("b", adapters[1])
     (blob,) = [path for path in (tmp_path / "blobs").iterdir() if path.read_bytes() == weights]
     weights[-2] ^= 1
-    blob.write_bytes(weights) if damage == "flipped" else blob.unlink()
+    left = {"flipped": weights, "cut": weights[:5000], "empty": b""}
+    blob.write_bytes(left[damage]) if damage in left else blob.unlink()
     with running_hub(base, tmp_path, default_model="a") as hub:
         assert hub.refusal("/v1/completions", 409, model="a", prompt="a")["code"] == "adapter_damaged"
         assert hub.scores("b") == expected[1]

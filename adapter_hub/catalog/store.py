@@ -1,9 +1,9 @@
 """Files kept under their own digests."""
 
 import json
+import mmap
 import os
 import shutil
-import threading
 import uuid
 import weakref
 from collections.abc import Collection, Iterator
@@ -20,7 +20,6 @@ from adapter_hub.catalog.tensor_file import Buffer
 from adapter_hub.core.adapters import AdapterData, Manifest
 from adapter_hub.errors import AdapterDamaged
 
-_PIECE = 512 << 10  # hashed while it is still in the processor's cache
 _MANIFESTS = 32
 _recent_manifests: dict[tuple[bytes, bytes], Manifest] = {}
 
@@ -78,19 +77,16 @@ class StoredAdapter:
             raise _damaged(WEIGHTS, self.blob, f"cannot be read ({error.strerror})") from error
         weakref.finalize(self, self._file.close)
         self.size = os.fstat(self._file.fileno()).st_size
-        self._reading = threading.Lock()
 
     def read_weights(self) -> np.ndarray:
-        buffer = np.empty(self.size, np.uint8)  # a bytearray would be zeroed first, with the GIL held
-        hasher = blake3()
-        with self._reading:
-            self._file.seek(0)
-            for start in range(0, self.size, _PIECE):
-                self._file.readinto(piece := buffer.data[start : start + _PIECE])
-                hasher.update(piece)
-        if hasher.hexdigest() != self.blob:
+        """Mapped, since filling fresh memory with a copy can take longer than the rest of a load."""
+        try:
+            mapped = mmap.mmap(self._file.fileno(), 0, access=mmap.ACCESS_COPY)  # torch wants it writable
+        except ValueError:
+            raise _damaged(WEIGHTS, self.blob, "is empty") from None
+        if blake3(mapped).hexdigest() != self.blob:
             raise _damaged(WEIGHTS, self.blob, "no longer matches its digest")
-        return buffer
+        return np.frombuffer(mapped, np.uint8)
 
     def read(self) -> AdapterData:
         return parse_adapter(self.config, self.read_weights())

@@ -10,6 +10,12 @@ INLINE char *values_at(const Step *s, const Chunk *tile, long block, long layer,
     return keys_at(s, tile, block, layer, kv_head) + bytes_of(s->model->kv_format, BLOCK, s->model->head_dim);
 }
 
+/* A sequence's blocks lie far apart, where no hardware prefetcher looks. */
+INLINE void fetch_early(const Model *m, const char *keys_or_values) {
+    for (long line = 0; line < bytes_of(m->kv_format, BLOCK, m->head_dim); line += 64)
+        __builtin_prefetch(keys_or_values + line);
+}
+
 /* rotation[row]: the cosines, then the sines */
 static void tabulate_rotation(Worker *worker, const Step *s) {
     long half = s->model->head_dim / 2;
@@ -91,16 +97,17 @@ static void attend(Worker *worker, const Step *s, long layer, float *scratch) {
 
         for (long block = 0; block < blocks; block++) {
             const char *keys = keys_at(s, tile, block, layer, kv_head);
-            const char *next = keys_at(s, tile, least(block + 1, blocks - 1), layer, kv_head);
+            fetch_early(m, keys_at(s, tile, least(block + 1, blocks - 1), layer, kv_head));
             for (long c = 0; c < BLOCK; c += key_width)
                 multiply_rows((Product){queries, size, keys + bytes_of(m->kv_format, 1, c), BLOCK, size, NULL,
-                                        scores + block * BLOCK + c, stride, next},
+                                        scores + block * BLOCK + c, stride, keys},
                               m->kv_format, key_width, rows);
         }
         for (long r = 0; r < rows; r++)
             totals[r] = weigh(scores + r * stride, tile->position + r / group + 1, blocks * BLOCK, 1 / sqrtf(size));
         for (long block = 0; block < blocks; block++) {
             const char *values = values_at(s, tile, block, layer, kv_head);
+            fetch_early(m, values_at(s, tile, least(block + 1, blocks - 1), layer, kv_head));
             /* Slots past the end hold another sequence's leftovers, which even a zero weight must not touch. */
             long filled = least(BLOCK, length - block * BLOCK);
             for (long c = 0; c < size; c += width)

@@ -101,8 +101,8 @@ EACH_TILE(DEFINE_TILE)
 static void (*const TILES[4][2][TILE_ROWS + 1])(const Product *) = {EACH_TILE(LIST_TILE)};
 
 static void multiply_rows(Product p, int format, long width, long rows) {
-    for (long tiles = ceil_div(rows, TILE_ROWS); tiles; tiles--) {
-        long count = ceil_div(rows, tiles);
+    while (rows) {
+        long count = rows <= TILE_ROWS ? rows : rows < 2 * TILE_ROWS ? (rows + 1) / 2 : TILE_ROWS;
         TILES[format][width > LANES][count](&p);
         p.x += count * p.x_stride;
         p.sums += count * p.sums_stride;

@@ -90,7 +90,8 @@ INLINE vec exponential(vec x) {
     vec shifted = fmadd(x, splat(1.44269504f), splat(12582912)); /* adding 1.5 * 2^23 rounds to a whole n */
     vec n = shifted - splat(12582912);
     vec r = fmadd(n, splat(2.12194440e-4f), fmadd(n, splat(-0.693359375f), x));
-    vec series = splat(1);
-    UNROLL for (int term = 7; term > 0; term--) series = fmadd(series, r * splat(1.0f / term), splat(1));
+    static const float factorials[] = {1, 1, 2, 6, 24, 120, 720, 5040};
+    vec series = splat(1 / factorials[7]);
+    UNROLL for (int term = 6; term >= 0; term--) series = fmadd(series, r, splat(1 / factorials[term]));
     return (vec)((ivec)(series * (vec)(((ivec)shifted + 127) << 23)) & ~vanishes);
 }
