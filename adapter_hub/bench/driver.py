@@ -71,6 +71,8 @@ class Target:
         }
         body |= {"temperature": call.temperature, "seed": call.seed, "stream_options": {"include_usage": True}}
         body |= {"lora": [{"id": call.adapter, "scale": 1}]} if self._is_llama else {"model": f"bench-{call.adapter}"}
+        if call.only_tokens:
+            body["logit_bias"] = dict.fromkeys(call.only_tokens, 10_000)
         timing, tail = Timing(time.perf_counter()), b""
         async with http.stream("POST", path, json=body) as response:
             async for received in response.aiter_bytes():

@@ -46,6 +46,7 @@ class Call:
     max_tokens: int
     temperature: float = 0.0
     seed: int = 0
+    only_tokens: range = range(0)
 
 
 @dataclass(frozen=True)
@@ -59,27 +60,12 @@ def _words(rng: random.Random, count: int) -> str:
 
 
 def word_lists(
-    clients: int,
-    requests: int,
-    adapters: int,
-    words: int = 40,
-    shared: int = 0,
-    output: int = 64,
-    temperature: float = 0,
+    clients: int, requests: int, adapters: int, words: int = 40, shared: int = 0, output: int = 64
 ) -> Workload:
     def calls(rng: random.Random) -> list[Call]:
         system = [{"role": "system", "content": _words(rng, shared)}] if shared else []
         order = rng.sample([index % adapters for index in range(requests)], requests)
-        return [
-            Call(
-                adapter,
-                [*system, {"role": "user", "content": _words(rng, words)}],
-                output,
-                temperature,
-                rng.getrandbits(30),
-            )
-            for adapter in order
-        ]
+        return [Call(adapter, [*system, {"role": "user", "content": _words(rng, words)}], output) for adapter in order]
 
     return Workload(clients, calls)
 
@@ -97,6 +83,11 @@ def _redrafts(rng: random.Random) -> list[Call]:
     return calls
 
 
+def _noise(rng: random.Random) -> list[Call]:
+    """Replies drawn evenly from a few tokens: pairs keep recurring, so guesses are made, and nearly all are wrong."""
+    return [Call(adapter, _words(rng, 40), 128, 50, rng.getrandbits(30), range(300, 316)) for adapter in range(4)]
+
+
 WARM_UP = word_lists(8, 8, 8, words=4, output=4)
 WORKLOADS = {
     "mixed": word_lists(16, 32, 8),
@@ -104,5 +95,5 @@ WORKLOADS = {
     "solo": word_lists(1, 4, 4),
     "sweep": word_lists(4, 24, 4, words=20, shared=600, output=16),
     "draft": Workload(1, _redrafts),
-    "novel": word_lists(1, 4, 4, output=128, temperature=1.5),
+    "novel": Workload(1, _noise),
 }
