@@ -36,6 +36,7 @@ class TestTwoReplicas:
     def test_a_local_ray_stays_on_loopback_and_runs_no_usage_reporter(self, cluster):
         children = psutil.Process(cluster.process.pid).children(recursive=True)
         assert not any("dashboard.py" in " ".join(child.cmdline()) for child in children)
+        assert max(replica.nice() for replica in replicas_of(cluster)) <= max(0, psutil.Process().nice())
         links = [link for child in children for link in child.net_connections("tcp")]
         assert links and [link for link in links if not is_loopback(link.laddr.ip.removeprefix("::ffff:"))] == []
 

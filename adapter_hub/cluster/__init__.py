@@ -15,6 +15,7 @@ def serve_on_ray(settings: Settings) -> None:
     os.environ["RAY_USAGE_STATS_ENABLED"] = "0"
     if not settings.ray_address:
         os.environ["RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER"] = "0"
+        os.environ.setdefault("RAY_worker_niceness", "0")  # by default replicas yield to all other work
     from adapter_hub.cluster.deployment import Cluster
 
     with Cluster(settings) as cluster:
