@@ -159,8 +159,8 @@ def test_speculation_and_the_prefix_cache_change_no_token(base, adapters, path, 
 def test_the_native_kernel_gives_a_row_the_same_bits_in_any_batch_on_any_threads(
     base, adapters, instructions, monkeypatch
 ):
-    jobs = [job_for(adapters[index % 3], prompt_of(10 + 9 * index, index)) for index in range(14)]
-    with real_engine(base, quant="nf4", dtype="auto", cpu_kernel=instructions) as engine:
+    jobs = [job_for(adapters[index % 3], prompt_of(10 + 39 * index, index)) for index in range(14)]
+    with real_engine(base, quant="nf4", dtype="auto", runner="packed", cpu_kernel=instructions) as engine:
         monkeypatch.setattr(torch, "get_num_threads", lambda: 3)
         together = run_all(engine, jobs)
         monkeypatch.setattr(torch, "get_num_threads", lambda: 1)

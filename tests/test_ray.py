@@ -25,7 +25,8 @@ def replicas_of(hub):
 
 class TestTwoReplicas:
     @pytest.fixture(scope="class")
-    def cluster(self, base, adapters, tmp_path_factory):
+    @classmethod
+    def cluster(cls, base, adapters, tmp_path_factory):
         with on_ray(tmp_path_factory.mktemp("ray"), "--base", base, "--replicas", 2, "--max-batch", 2) as hub:
             hub.add("a", adapters[0])
             hub.add("b", adapters[1])

@@ -60,7 +60,7 @@ class NativeDecoder:
                 setattr(packed, norm, pack.vector(getattr(layer, norm)))
         # A head is rounded only where the embedding table keeps its exact values, which adapters may need.
         self._tied_head = None
-        if self.integer and tied and isinstance(weights.head, Tensor):
+        if self.integer and tied and isinstance(weights.head, Tensor) and shape.hidden % 64 == 0:
             self._head, self._tied_head = pack.rounded(weights.head), weights.head
         else:
             self._head = pack.matrix(weights.head, exact, integer=self.integer)
