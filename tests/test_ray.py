@@ -3,12 +3,16 @@
 import json
 import time
 
+import numpy as np
 import psutil
 import pytest
 
+from adapter_hub.catalog.folders import CONFIG, WEIGHTS
+from adapter_hub.catalog.store import hash_file
 from adapter_hub.settings import is_loopback
 from tests.support import tiny
 from tests.support.chats import FORMAT
+from tests.support.engines import real_engine
 from tests.support.hubs import EXACT, HELLO, PROBE, events_in, hub_process, wait_for
 
 ENDLESS = {"model": "a", "messages": HELLO, "stream": True, "ignore_eos": True, "n": 1, "temperature": 1}
@@ -21,6 +25,22 @@ def on_ray(root, *flags):
 def replicas_of(hub):
     children = psutil.Process(hub.process.pid).children(recursive=True)
     return [child for child in children if child.status() != "zombie" and "ServeReplica" in " ".join(child.cmdline())]
+
+
+def test_a_replica_frees_a_deleted_adapter_that_it_hears_of_before_its_unpinning(base, adapters):
+    from adapter_hub.cluster.board import Orders, Parcel
+    from adapter_hub.cluster.replica import Replica
+
+    config, weights = ((adapters[0] / name).read_bytes() for name in (CONFIG, WEIGHTS))
+    parcel = Parcel(config, np.frombuffer(weights, np.uint8), hash_file(adapters[0] / WEIGHTS))
+    replica = Replica.__new__(Replica)  # its constructor needs a running Ray
+    with real_engine(base) as engine:
+        replica._engine, replica._pinned, replica._shelves = engine, {}, {}
+        replica._obey(Orders({"digest": parcel}))
+        wait_for(lambda: engine.stats().resident)
+        replica._obey(Orders(forget=["digest"]))
+        replica._obey(Orders({}))
+        wait_for(lambda: not engine.stats().resident, 10)
 
 
 class TestTwoReplicas:

@@ -103,10 +103,12 @@ class Replica:
             time.sleep(REPORT_SECONDS)
 
     def _obey(self, orders: Orders) -> None:
+        was_pinned = set(self._pinned)
         if orders.pins is not None:
             self._pinned = {d: self._pinned.get(d) or _receive(d, parcel) for d, parcel in orders.pins.items()}
             self._engine.pin(list(self._pinned.values()))
-        for digest in orders.forget:
+        # Pins travel more slowly than deletions, and the engine keeps what is still pinned when it hears of one.
+        for digest in {*orders.forget, *(was_pinned - self._pinned.keys())}:
             if shelf := self._shelves.get(digest):
                 shelf.adapter = None
             self._engine.forget(digest)
