@@ -11,8 +11,8 @@ from urllib.parse import quote, urlsplit
 
 import httpx
 
-from adapter_hub.catalog.folders import CONFIG, FORMAT_FILES, TRAINER_STATE, Candidate, weights_in
 from adapter_hub.errors import HubError
+from adapter_hub.folders.search import CONFIG, FORMAT_FILES, TRAINER_STATE, Candidate, weights_in
 from adapter_hub.settings import is_loopback
 
 Json = dict[str, Any]

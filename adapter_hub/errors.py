@@ -108,6 +108,12 @@ class OutOfMemory(Unavailable):
     code = "out_of_memory"
 
 
+class DeviceLost(Unavailable):
+    """No later step can work, so the engine stops and /health fails."""
+
+    code = "device_lost"
+
+
 class DiskFull(HubError):
     status = 507
     code = "disk_full"

@@ -17,18 +17,18 @@ from pathlib import Path
 import uvicorn
 
 from adapter_hub.api.app import create_app
-from adapter_hub.api.service import Service
+from adapter_hub.api.http.service import Service
 from adapter_hub.catalog.catalog import Catalog
-from adapter_hub.catalog.sources import Source
 from adapter_hub.core.jobs import Backend
 from adapter_hub.core.steps import Runner
 from adapter_hub.engine.engine import Engine
 from adapter_hub.errors import HubError, ModelNotFound, StartupError
 from adapter_hub.evals.runs import Evaluations
+from adapter_hub.folders.sources import Source
 from adapter_hub.hub.admin import Admin
 from adapter_hub.hub.hub import Hub
 from adapter_hub.hub.models import Base
-from adapter_hub.model.base_name import check_base_exists, resolve_base
+from adapter_hub.model.loading.base_name import check_base_exists, resolve_base
 from adapter_hub.settings import Settings
 from adapter_hub.text.formats import Formats
 from adapter_hub.text.templates import Renderer

@@ -26,6 +26,7 @@ Quant = Literal["nf4", "none"]
 Dtype = Literal["auto", "float32", "bfloat16", "float16"]
 RunnerChoice = Literal["auto", "packed", "stock"]
 CpuKernel = Literal["auto", "avx512", "avx2", "torch"]
+GpuKernel = Literal["auto", "triton", "torch"]
 UnknownModel = Literal["error", "default"]
 CutResponseEvent = Literal["incomplete", "completed"]
 LogFormat = Literal["text", "json"]
@@ -52,6 +53,7 @@ class Settings:
     max_seq: int | None = None
     runner: RunnerChoice = "auto"
     cpu_kernel: CpuKernel = "auto"
+    gpu_kernel: GpuKernel = "auto"
     max_batch: int = 64
     step_tokens: int | None = None
     kv_memory: int | None = None

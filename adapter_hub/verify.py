@@ -9,10 +9,10 @@ from peft import PeftModel
 from safetensors import safe_open
 from transformers import AutoConfig
 
-from adapter_hub.catalog.manifest import EMBEDDINGS, HEADS, leaf_of, split_key
 from adapter_hub.client import Client, Json, adapter_path
 from adapter_hub.errors import BadRequest, HubError
-from adapter_hub.model.loader import LoadPlan, load_with_transformers
+from adapter_hub.folders.manifest import EMBEDDINGS, HEADS, leaf_of, split_key
+from adapter_hub.model.loading.loader import LoadPlan, load_with_transformers
 
 _NEW_TOKENS = 24
 

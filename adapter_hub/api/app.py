@@ -11,25 +11,15 @@ from litestar.openapi import OpenAPIConfig
 from litestar.routes import HTTPRoute
 
 from adapter_hub import __version__
-from adapter_hub.api import (
-    admin,
-    chat,
-    completions,
-    evals,
-    llama,
-    models,
-    responses,
-    score,
-    status,
-    systemone,
-    wire,
-)
-from adapter_hub.api.gateway import Gateway
-from adapter_hub.api.service import Incoming, Service
-from adapter_hub.api.wire import Answer, Json
+from adapter_hub.api.admin import catalog, evaluations, status
+from adapter_hub.api.dialects import chat, completions, decisions, llama, models, responses, score
+from adapter_hub.api.http import wire
+from adapter_hub.api.http.gateway import Gateway
+from adapter_hub.api.http.service import Incoming, Service
+from adapter_hub.api.http.wire import Answer, Json
 from adapter_hub.errors import BadRequest, HubError
 
-DIALECTS = (chat, completions, responses, llama, systemone, score, models, admin, evals, status)
+DIALECTS = (chat, completions, responses, llama, decisions, score, models, catalog, evaluations, status)
 
 
 def _on_error(request: Incoming, caught: Exception) -> Answer:

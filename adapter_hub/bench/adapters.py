@@ -6,8 +6,8 @@ from pathlib import Path
 import numpy as np
 from safetensors.numpy import save_file
 
-from adapter_hub.catalog.folders import CONFIG, WEIGHTS, Candidate
 from adapter_hub.client import Client, Json, files_to_upload
+from adapter_hub.folders.search import CONFIG, WEIGHTS, Candidate
 
 COUNT = 8
 

@@ -1,1 +1,1 @@
-"""The only SQL, the file store, and the reading and checking of adapter folders. Imports no torch."""
+"""The only SQL, and the file store. Imports no torch."""

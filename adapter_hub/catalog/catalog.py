@@ -10,13 +10,13 @@ import msgspec
 from blake3 import blake3
 
 from adapter_hub.catalog.database import Database
-from adapter_hub.catalog.folders import WEIGHTS
-from adapter_hub.catalog.intake import Staged
 from adapter_hub.catalog.names import BASE, check_alias
 from adapter_hub.catalog.records import Records, decode_settings, find_adapter
 from adapter_hub.catalog.store import Store
 from adapter_hub.core.models import Report
 from adapter_hub.errors import Conflict, NotFound
+from adapter_hub.folders.intake import Staged
+from adapter_hub.folders.search import WEIGHTS
 
 
 def _encode(value: object) -> str:

@@ -9,10 +9,10 @@ from typing import Any
 import msgspec
 
 from adapter_hub.catalog.database import Database
-from adapter_hub.catalog.fit import Layout
 from adapter_hub.catalog.names import BASE, look_up, not_found
 from adapter_hub.core.models import ModelSettings
 from adapter_hub.errors import ModelNotFound
+from adapter_hub.folders.fit import Layout
 
 _VERSIONS = """
     SELECT name, version, digest, step, layout, trained_on, size, versions.created_at, settings

@@ -14,18 +14,15 @@ import numpy as np
 from blake3 import blake3
 from filelock import FileLock, Timeout
 
-from adapter_hub.catalog.folders import CONFIG, WEIGHTS
-from adapter_hub.catalog.manifest import read_manifest
-from adapter_hub.catalog.tensor_file import Buffer
 from adapter_hub.core.adapters import AdapterData, Manifest
 from adapter_hub.errors import AdapterDamaged
+from adapter_hub.folders.intake import hash_file
+from adapter_hub.folders.manifest import read_manifest
+from adapter_hub.folders.search import CONFIG, WEIGHTS
+from adapter_hub.folders.tensor_file import Buffer
 
 _MANIFESTS = 32
 _recent_manifests: dict[tuple[bytes, bytes], Manifest] = {}
-
-
-def hash_file(path: Path) -> str:
-    return blake3().update_mmap(path).hexdigest()
 
 
 def _sync(path: Path) -> None:

@@ -76,8 +76,8 @@ def add(
     as_json: AsJson = False,
 ) -> None:
     """Register an adapter, or a new version of one."""
-    from adapter_hub.catalog.folders import WANTED_FILES, find_adapters
     from adapter_hub.client import files_to_upload
+    from adapter_hub.folders.search import WANTED_FILES, find_adapters
 
     client, path, skipped = connect(url, key), Path(os.path.abspath(os.path.expanduser(source))), list[str]()
     fields = parse_settings(setting) | {"name": name, "current": current, "checkpoints": checkpoints}

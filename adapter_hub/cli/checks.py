@@ -11,14 +11,14 @@ from adapter_hub.cli.output import CHECK_FAILED, REFUSED, errors, out, print_fac
 from adapter_hub.errors import HubError
 
 if TYPE_CHECKING:
-    from adapter_hub.catalog.intake import Staged
+    from adapter_hub.folders.intake import Staged
     from adapter_hub.text.templates import Renderer
 
 
 def _explain(staged: "Staged", renderer: "Renderer") -> dict[str, Any]:
     import msgspec
 
-    from adapter_hub.catalog.folders import FORMAT_FILES
+    from adapter_hub.folders.search import FORMAT_FILES
     from adapter_hub.text.templates import find_templates
     from adapter_hub.text.traits import find_traits
     from adapter_hub.text.vocabulary import VOCABULARY_FILES, named_tokens_in
@@ -43,7 +43,7 @@ def check(
     as_json: AsJson = False,
 ) -> None:
     """Explain a folder, or why it would be refused. Needs no hub, model or GPU."""
-    from adapter_hub.catalog.sources import Intake, Source
+    from adapter_hub.folders.sources import Intake, Source
     from adapter_hub.settings import Settings
     from adapter_hub.text.templates import Renderer
 

@@ -46,6 +46,7 @@ def serve(
     ] = None,
     runner: Annotated[config.RunnerChoice, _option("RUNNER", "auto lets the self-check choose.", _ENGINE)] = "auto",
     cpu_kernel: Annotated[config.CpuKernel, _option("CPU_KERNEL", "auto is the widest here.", _ENGINE)] = "auto",
+    gpu_kernel: Annotated[config.GpuKernel, _option("GPU_KERNEL", "auto times both.", _ENGINE)] = "auto",
     max_batch: Annotated[int, _option("MAX_BATCH", "Sequences at once.", _ENGINE, min=1)] = Settings.max_batch,
     step_tokens: Annotated[int | None, _option("STEP_TOKENS", "Tokens in a forward pass.", _ENGINE, min=1)] = None,
     kv_memory: Annotated[int | None, _size("KV_MEMORY", "The KV store.", _ENGINE, "from free memory")] = None,

@@ -32,9 +32,9 @@ def watch(
     key: Key = None,
 ) -> None:
     """Register each finished checkpoint of a training run as a version, without making it current."""
-    from adapter_hub.catalog.folders import checkpoints_of
     from adapter_hub.client import Unreachable, files_to_upload
     from adapter_hub.evals.datasets import read_dataset
+    from adapter_hub.folders.search import checkpoints_of
 
     client, folder = connect(url, key), folder.resolve()
     client.get("/admin/status")

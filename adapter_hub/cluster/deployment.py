@@ -16,7 +16,7 @@ from adapter_hub.cluster.board import Board
 from adapter_hub.cluster.replica import replica_class
 from adapter_hub.core.jobs import Backend
 from adapter_hub.errors import StartupError
-from adapter_hub.model.base_name import check_base_exists, resolve_base
+from adapter_hub.model.loading.base_name import check_base_exists, resolve_base
 from adapter_hub.settings import Settings
 
 

@@ -18,11 +18,11 @@ from blake3 import blake3
 from ray import serve
 from ray.exceptions import RayError
 
-from adapter_hub.catalog.folders import CONFIG, WEIGHTS
 from adapter_hub.catalog.store import StoredAdapter
 from adapter_hub.cluster.board import REPORT_SECONDS, Orders, Parcel
 from adapter_hub.core.adapters import BaseInfo
 from adapter_hub.core.jobs import Job, Progress
+from adapter_hub.folders.search import CONFIG, WEIGHTS
 from adapter_hub.logs import configure_logs, quiet_libraries
 from adapter_hub.serve import start_engine
 from adapter_hub.settings import Settings, is_loopback

@@ -21,6 +21,7 @@ class Sampling:
     repetition_penalty: float = 1.0
     logit_bias: dict[int, float] = field(default_factory=dict)
     seed: int = 0
+    temperature_last: bool = False  # as llama-server samples: truncate first, then heat what is left
 
 
 class Constraint(Protocol):
@@ -38,9 +39,10 @@ class Grammar(Protocol):
 class Job:
     prompt: list[int]
     max_tokens: int
-    adapter: AdapterHandle | None = None
+    adapter: AdapterHandle | None = None  # a lease: the weights stay readable while the job is held
     sampling: Sampling = field(default_factory=Sampling)
     end_ids: frozenset[int] = frozenset()
+    min_tokens: int = 0  # `end_ids` cannot be chosen until this many tokens are written
     vocab_limit: int | None = None  # ids from here on mean nothing to this model's tokenizer
     top_logprobs: int | None = None  # None asks for no log-probabilities at all
     watch_ids: Sequence[int] = ()  # report these ids' log-probabilities at each generated token
@@ -48,9 +50,11 @@ class Job:
     grammar: Grammar | None = None
     use_cache: bool = True
     background: bool = False
+    cache_salt: bytes = b""  # whatever shapes the keys and values besides the weights and the token ids
 
     @property
     def digest(self) -> str | None:
+        """Names the weights on the device."""
         return self.adapter.digest if self.adapter else None
 
 

@@ -1,10 +1,10 @@
 import subprocess
 import sys
 
-from adapter_hub.catalog.sources import Source
 from adapter_hub.core.models import SamplingOptions
 from adapter_hub.demo.tasks import TASKS, split
 from adapter_hub.errors import StartupError
+from adapter_hub.folders.sources import Source
 from adapter_hub.hub.requests import Request
 from adapter_hub.serve import Server, listen, serve
 from adapter_hub.settings import Settings

@@ -70,12 +70,12 @@ def _train(base: Any, tokenizer: Any, task: str, run: Path, progress: Progress) 
 
 def train(folder: Path, tasks: list[str], loader: str) -> None:
     quiet_libraries()
-    from adapter_hub.model.base_name import check_base_exists, choose_loader
+    from adapter_hub.model.loading.base_name import check_base_exists, choose_loader
 
     check_base_exists(BASE)
     import torch
 
-    from adapter_hub.model.loader import LoadPlan, load_base
+    from adapter_hub.model.loading.loader import LoadPlan, load_base
 
     device = torch.device("cuda:0" if torch.cuda.is_available() else "cpu")
     base, _ = load_base(LoadPlan(BASE, choose_loader(loader), device, torch.float32, "nf4"))

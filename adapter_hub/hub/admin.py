@@ -11,13 +11,13 @@ from typing import Any, TypeVar
 import msgspec
 
 from adapter_hub.catalog.database import disk_errors
-from adapter_hub.catalog.export import export
-from adapter_hub.catalog.intake import Staged
 from adapter_hub.catalog.names import BASE, check_name
-from adapter_hub.catalog.sources import Intake, Source
 from adapter_hub.catalog.store import StoredAdapter, read_verified
 from adapter_hub.core.models import ModelSettings
 from adapter_hub.errors import BadRequest, Conflict, HubError, ModelNotFound
+from adapter_hub.folders.export import export
+from adapter_hub.folders.intake import Staged
+from adapter_hub.folders.sources import Intake, Source
 from adapter_hub.hub.hub import Hub
 from adapter_hub.hub.models import Base
 from adapter_hub.hub.proof import prove

@@ -10,14 +10,14 @@ from pathlib import Path
 from typing import Any
 
 from adapter_hub.catalog.catalog import Catalog
-from adapter_hub.catalog.fit import Layout, compare_names, misfit, vocab_sizes
-from adapter_hub.catalog.folders import CONFIG, FORMAT_FILES, WEIGHTS
 from adapter_hub.catalog.names import BASE, not_found
 from adapter_hub.catalog.records import Version
 from adapter_hub.catalog.store import StoredAdapter, read_verified
 from adapter_hub.core.jobs import Backend
 from adapter_hub.core.models import ModelSettings
 from adapter_hub.errors import AdapterDamaged, ModelNotFound
+from adapter_hub.folders.fit import Layout, compare_names, misfit, vocab_sizes
+from adapter_hub.folders.search import CONFIG, FORMAT_FILES, WEIGHTS
 from adapter_hub.settings import Settings
 from adapter_hub.text.formats import Formats, ModelText
 

@@ -6,12 +6,12 @@ import dataclasses
 import msgspec
 import numpy as np
 
-from adapter_hub.catalog.fit import compare_names, untouched_layers, vocab_sizes
-from adapter_hub.catalog.folders import CONFIG, WEIGHTS
-from adapter_hub.catalog.intake import Staged
 from adapter_hub.catalog.store import StoredAdapter
 from adapter_hub.core.models import ModelSettings, Probe, Report, SamplingOptions
 from adapter_hub.errors import AdapterMismatch, AdapterRefused, NonFiniteLogits
+from adapter_hub.folders.fit import compare_names, untouched_layers, vocab_sizes
+from adapter_hub.folders.intake import Staged
+from adapter_hub.folders.search import CONFIG, WEIGHTS
 from adapter_hub.hub.hub import Hub
 from adapter_hub.hub.models import Model
 from adapter_hub.hub.requests import Request, plan

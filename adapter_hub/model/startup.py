@@ -6,9 +6,9 @@ import torch
 
 from adapter_hub.core.steps import Runner
 from adapter_hub.errors import HubError, StartupError
-from adapter_hub.model.base_name import choose_loader
-from adapter_hub.model.loader import LoadPlan, import_unsloth
-from adapter_hub.model.native.kernel import KernelUnavailable, instruction_set, load_kernel
+from adapter_hub.model.kernels.native.kernel import KernelUnavailable, instruction_set, load_kernel
+from adapter_hub.model.loading.base_name import choose_loader
+from adapter_hub.model.loading.loader import LoadPlan, import_unsloth
 from adapter_hub.settings import Settings
 
 log = logging.getLogger(__name__)
@@ -58,8 +58,8 @@ def open_runner(settings: Settings, name: str, requested: str) -> Runner:
     loader = choose_loader(settings.loader)
     if loader == "unsloth":
         import_unsloth()
-    from adapter_hub.model.readout import is_out_of_memory
-    from adapter_hub.model.runners import choose_runner
+    from adapter_hub.model.runners.choice import choose_runner
+    from adapter_hub.model.sampling.readout import is_out_of_memory
 
     device = _choose_device(settings.device)
     kernel = _choose_kernel(settings, device)

@@ -10,7 +10,7 @@ import pytest
 
 from adapter_hub.catalog.store import parse_adapter
 from adapter_hub.engine.engine import Engine
-from adapter_hub.model.native import kernel
+from adapter_hub.model.kernels.native import kernel
 from adapter_hub.model.startup import open_runner
 from adapter_hub.settings import MIB, Settings
 

@@ -8,7 +8,7 @@ from types import SimpleNamespace
 
 import torch
 
-from adapter_hub.model.loader import import_unsloth
+from adapter_hub.model.loading.loader import import_unsloth
 
 os.environ["UNSLOTH_ALLOW_CPU"] = "1"
 if not torch.cuda.is_available():

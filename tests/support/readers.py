@@ -11,11 +11,11 @@ from pathlib import Path
 import numpy as np
 from safetensors.numpy import save
 
-from adapter_hub.catalog import archives
-from adapter_hub.catalog.folders import find_adapters
-from adapter_hub.catalog.intake import stage
 from adapter_hub.errors import HubError
 from adapter_hub.evals.datasets import read_dataset
+from adapter_hub.folders import archives
+from adapter_hub.folders.intake import stage
+from adapter_hub.folders.search import find_adapters
 
 SEPARATOR = b"\n--\n"
 _FOLDER_FILES = ("adapter_config.json", "trainer_state.json", "tokenizer_config.json", "adapter_model.safetensors")

@@ -11,7 +11,7 @@ from safetensors.torch import load_file, save_file
 from tokenizers import Tokenizer, decoders, models, pre_tokenizers, trainers
 from transformers import AutoConfig, AutoModelForCausalLM, PreTrainedTokenizerFast
 
-from adapter_hub.model.loader import LoadPlan, load_with_transformers
+from adapter_hub.model.loading.loader import LoadPlan, load_with_transformers
 
 SMOL = "HuggingFaceTB/SmolLM2-135M-Instruct"
 VOCAB = 448  # a little over the tokenizer's size, as with Qwen

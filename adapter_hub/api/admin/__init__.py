@@ -1,0 +1,1 @@
+"""The catalog's, the evaluations' and the status routes."""

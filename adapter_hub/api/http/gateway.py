@@ -1,0 +1,120 @@
+"""What every request passes through first: its id, its path, access, readiness, the log, and its client leaving."""
+
+import asyncio
+import logging
+import re
+import time
+import uuid
+from typing import Any
+from urllib.parse import quote
+
+import msgspec
+import structlog
+
+from adapter_hub.api.http import access, paths, wire
+from adapter_hub.api.http.service import Service
+from adapter_hub.errors import ClientLeft, HubError, Unavailable
+
+Message = dict[str, Any]
+_POLLED = ("/health", "/metrics", "/admin/status", "/admin/evals", "/console/")
+log = logging.getLogger(__name__)
+
+
+class _Exchange:
+    """One request's connection. Once the body is in, it listens for the client leaving."""
+
+    def __init__(self, receive: Any, send: Any, headers: dict[str, str], stop_on_leaving: bool) -> None:
+        self._receive, self._send, self._headers = receive, send, headers
+        self._handler = asyncio.current_task() if stop_on_leaving else None
+        self.listener: asyncio.Task[Message] | None = None
+        self.status: int | None = None
+        self.left = self._complete = False
+
+    async def receive(self) -> Message:
+        if self.listener:
+            return await asyncio.shield(self.listener)
+        message: Message = await self._receive()
+        if message["type"] == "http.disconnect":
+            self.left = not self._complete
+            if self.status is None:
+                raise ClientLeft("The client left before it had sent its request.")
+        elif not message.get("more_body"):
+            self.listener = asyncio.create_task(self._listen())
+        return message
+
+    async def _listen(self) -> Message:
+        message: Message = await self._receive()
+        self.left = not self._complete
+        if self.left and self._handler and self.status is None:  # Litestar stops a stream itself
+            self._handler.cancel()
+        return message
+
+    async def send(self, message: Message) -> None:
+        if message["type"] == "http.response.start":
+            self.status = message["status"]
+            message["headers"] = [
+                *message["headers"],
+                *((k.encode(), v.encode()) for k, v in self._headers.items()),
+            ]
+        elif not message.get("more_body"):
+            self._complete = True
+        await self._send(message)
+
+    async def refuse(self, path: str, error: HubError) -> None:
+        status, body = wire.error_reply(path, error)
+        headers = [(b"content-type", b"application/json")]
+        await self.send({"type": "http.response.start", "status": status, "headers": headers})
+        await self.send({"type": "http.response.body", "body": msgspec.json.encode(body)})
+
+
+class Gateway:
+    def __init__(self, app: Any, service: Service) -> None:
+        self._app, self._service = app, service
+
+    async def __call__(self, scope: Message, receive: Any, send: Any) -> None:
+        if scope["type"] != "http":
+            return await self._app(scope, receive, send)
+        began, path = time.perf_counter(), paths.canonical(scope["path"])
+        headers = {name.decode("latin-1"): value.decode("latin-1") for name, value in scope["headers"]}
+        request_id = given if re.fullmatch(r"[\w-]{1,64}", given := headers.get("x-request-id", ""), re.A) else None
+        own_id = uuid.uuid4().hex
+        added = {"x-request-id": request_id or own_id, "x-content-type-options": "nosniff"}
+        if path in ("/v1/systemone", "/v1/models"):
+            added["x-typesafe-request-id"] = own_id
+        state: Message = {"headers": added, "log": {}}
+        scope.update(path=path, raw_path=quote(path).encode(), state=state)
+        # A change to the catalog runs to its end whether or not anyone waits for it.
+        exchange = _Exchange(receive, send, added, stop_on_leaving=not paths.is_admin(path))
+        structlog.contextvars.bind_contextvars(request_id=added["x-request-id"])
+        try:
+            state["anonymous"] = not access.admit(scope["method"], path, headers, self._service.settings)
+            await self._wait_until_ready(scope["method"], path)
+            await self._app(scope, exchange.receive, exchange.send)
+        except HubError as error:
+            state["log"]["error"] = error.code
+            await exchange.refuse(path, error)
+        except asyncio.CancelledError:
+            if not exchange.left:
+                raise
+        finally:
+            if exchange.listener:
+                exchange.listener.cancel()
+            self._record(scope, 499 if exchange.left else exchange.status or 500, began)
+
+    async def _wait_until_ready(self, method: str, path: str) -> None:
+        """Work waits for the base to load, since scripts do not retry. A look at the state is answered at once."""
+        if self._service.ready.is_set() or path in ("/health", "/") or path.startswith("/console/"):
+            return
+        if method == "GET":
+            raise Unavailable("The hub is loading its base. GET /health answers 200 when it is ready.")
+        await self._service.ready.wait()
+
+    def _record(self, scope: Message, status: int, began: float) -> None:
+        """Never a header, a query or a body: those hold keys and prompts."""
+        route = scope.get("path_template") or "(none)"
+        if self._service.ready.is_set():
+            self._service.hub.metrics.http.labels(route, status).inc()
+        if scope["method"] != "GET" or not route.startswith(_POLLED):
+            milliseconds = round((time.perf_counter() - began) * 1000, 1)
+            fields = {"method": scope["method"], "route": route, "status": status, "ms": milliseconds}
+            log.info("request", extra=fields | scope["state"]["log"])

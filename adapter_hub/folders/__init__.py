@@ -1,0 +1,1 @@
+"""Reading, checking, converting and writing adapter folders. No SQL and no torch."""

@@ -1,0 +1,64 @@
+"""Other weight formats, rewritten as PEFT's safetensors."""
+
+from pathlib import Path
+from typing import Any
+
+from adapter_hub.errors import AdapterRefused
+from adapter_hub.folders.manifest import EMBEDDINGS, leaf_of
+from adapter_hub.folders.tensor_file import bits_of, open_buffer, read_header, write_tensors
+
+_MLX_SUFFIXES = {"lora_a": "lora_A.weight", "lora_b": "lora_B.weight", "m": "lora_magnitude_vector"}
+
+
+def convert_mlx(config: dict[str, Any], source: Path, target: Path) -> dict[str, Any]:
+    """Returns the PEFT config. MLX stores both matrices transposed, and its scale is the multiplier itself."""
+    parameters = config.get("lora_parameters")
+    scale = parameters.get("scale") if isinstance(parameters, dict) else None
+    if config.get("fine_tune_type") == "full":
+        raise AdapterRefused("This is a full MLX fine-tune. Fuse it with mlx_lm.fuse, and serve it as --base.")
+    if not isinstance(scale, int | float):
+        raise AdapterRefused("This MLX adapter's config has no lora_parameters.scale. Add the one used in training.")
+    buffer = open_buffer(source)
+    tensors, ranks, modules = [], set(), set()
+    for ref in read_header(buffer):
+        path, _, suffix = ref.key.rpartition(".")
+        if suffix not in _MLX_SUFFIXES or len(ref.shape) != (1 if suffix == "m" else 2):
+            raise AdapterRefused(f"The MLX tensor {ref.key} is not plain LoRA or DoRA. Fuse it with mlx_lm.fuse.")
+        if leaf_of(path) in EMBEDDINGS:
+            raise AdapterRefused(f"MLX applies {ref.key} to a tied head too, unlike PEFT. Fuse it with mlx_lm.fuse.")
+        tensors.append((f"base_model.model.{path}.{_MLX_SUFFIXES[suffix]}", ref.dtype, bits_of(buffer, ref).T))
+        modules.add(path)
+        if suffix == "lora_a":
+            ranks.add(ref.shape[1])
+    write_tensors(target, tensors)
+    rank = max(ranks, default=1)
+    return {
+        "peft_type": "LORA",
+        "task_type": "CAUSAL_LM",
+        "base_model_name_or_path": config.get("model"),
+        "r": rank,
+        "lora_alpha": scale * rank,
+        "use_dora": config.get("fine_tune_type") == "dora" or bool(config.get("use_dora")),
+        "target_modules": sorted(modules),
+    }
+
+
+def convert_pickle(source: Path, target: Path) -> None:
+    import torch
+    from safetensors.torch import save_file
+
+    try:
+        state = torch.load(source, map_location="cpu", weights_only=True)
+    except Exception as error:
+        raise AdapterRefused(
+            f"{source.name} is damaged, or holds pickled objects other than tensors, which are never loaded. "
+            "Save the adapter again with safe_serialization=True."
+        ) from error
+    if not isinstance(state, dict) or not all(
+        isinstance(key, str) and isinstance(value, torch.Tensor) and value.layout == torch.strided and value.is_cpu
+        for key, value in state.items()
+    ):
+        raise AdapterRefused(f"{source.name} is not a dictionary of tensors. Save the adapter with save_pretrained.")
+    if sum(tensor.nbytes for tensor in state.values()) > 8 * source.stat().st_size:  # tied tables repeat a little
+        raise AdapterRefused(f"{source.name} expands to over 8 times its size. Save it with safe_serialization=True.")
+    save_file({key: tensor.detach().contiguous().clone() for key, tensor in state.items()}, target, {"format": "pt"})

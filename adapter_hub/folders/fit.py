@@ -1,0 +1,102 @@
+"""Whether an adapter fits a base: by its tensors first, and by the base's name only as a hint."""
+
+import re
+
+from msgspec import Struct
+
+from adapter_hub.core.adapters import BaseInfo, Manifest
+from adapter_hub.core.models import BaseMatch
+from adapter_hub.folders.manifest import EMBEDDINGS, HEADS, leaf_of
+
+
+class Need(Struct, frozen=True, omit_defaults=True):
+    """What an adapter needs of one module. A size of 0 is one that the adapter brings itself."""
+
+    inputs: int
+    outputs: int
+    table_rows: int = 0
+    shares_table: bool = False
+    token_ids: tuple[int, ...] = ()
+
+
+Layout = dict[str, Need]  # by stem
+
+
+def layout_of(manifest: Manifest) -> Layout:
+    layout = {}
+    for stem, module in sorted(manifest.modules.items()):
+        tensors = module.tensors
+        table = tensors.get("own_table") or tensors.get("table")
+        if rows := table or tensors.get("rows"):
+            sizes = (rows.shape[1], 0) if leaf_of(stem) in HEADS else (0, rows.shape[1])
+            shared = "table" in tensors or manifest.ties_tables
+            layout[stem] = Need(*sizes, table.shape[0] if table else 0, shared, module.token_ids)
+        else:
+            layout[stem] = Need(tensors["a"].shape[1], tensors["b"].shape[0])
+    return layout
+
+
+def _table_rows(layout: Layout, base: BaseInfo, stem: str) -> int:
+    own, twin = (layout.get(name) for name in (stem, base.head if stem == base.embedding else base.embedding))
+    if own and own.table_rows:
+        return own.table_rows
+    return twin.table_rows if base.tied and twin and twin.table_rows and twin.shares_table else base.vocab
+
+
+def vocab_sizes(layout: Layout, base: BaseInfo) -> tuple[int, int]:
+    """How many token ids the adapted model can read, and how many it can write."""
+    read, written = (layout[stem].token_ids if stem in layout else () for stem in (base.embedding, base.head))
+    written = written or (read if base.tied else ())
+    return (
+        max(_table_rows(layout, base, base.embedding), max(read, default=0) + 1),
+        max(_table_rows(layout, base, base.head), max(written, default=0) + 1),
+    )
+
+
+def misfit(layout: Layout, base: BaseInfo) -> str | None:
+    for stem, need in layout.items():
+        module = base.modules.get(stem)
+        if module is None:
+            return f"the base has no module {stem}"
+        if leaf_of(stem) in EMBEDDINGS and stem != base.embedding:
+            return f"{stem} is not the base's embedding table"
+        if not (need.inputs and need.outputs) and stem not in (base.embedding, base.head):
+            return f"it replaces all of {stem}"
+        if need.inputs not in (0, module.inputs) or need.outputs not in (0, module.outputs):
+            theirs = f"{need.inputs or module.inputs} -> {need.outputs or module.outputs}"
+            return f"its {stem} has widths {theirs}, and the base's has {module.inputs} -> {module.outputs}"
+        if stem not in (base.embedding, base.head):
+            continue
+        rows = _table_rows(layout, base, stem)
+        if need.inputs and need.outputs and rows != base.vocab:
+            return f"its LoRA on {stem} covers {base.vocab} tokens, and its saved table {rows}"
+        added = {token for token in need.token_ids if token >= rows}
+        if added and max(added) >= rows + len(added):
+            return f"it trains token {max(added)}, and the embeddings before that were not saved"
+    return None
+
+
+def untouched_layers(layout: Layout, base: BaseInfo) -> int:
+    """Layers of the base after the adapter's last: a sign of a shallower base of the same width."""
+
+    def depth(stems: list[str]) -> int:
+        return max((int(match[1]) + 1 for stem in stems if (match := re.search(r"\.(\d+)\.", stem))), default=0)
+
+    return depth(list(base.modules)) - adapted if (adapted := depth(list(layout))) else 0
+
+
+def _family(name: str) -> str:
+    if cached := re.search(r"models--[^/\\]+?--([^/\\]+)", name):  # a folder in the Hugging Face cache
+        name = cached[1]
+    return re.sub(r"(-unsloth)?-bnb-[48]bit$", "", re.split(r"[/\\]", name.rstrip("/\\"))[-1].lower())
+
+
+def compare_names(trained_on: str | None, base: str) -> BaseMatch:
+    if not trained_on:
+        return "unknown"
+    if trained_on.lower() == base.lower():
+        return "same"
+    is_path = trained_on.count("/") != 1 or trained_on.startswith((".", "/", "~"))
+    if is_path and "models--" not in trained_on:
+        return "different"  # a folder's name says nothing sure about what it holds
+    return "family" if _family(trained_on) == _family(base) else "different"

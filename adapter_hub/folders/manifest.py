@@ -1,0 +1,153 @@
+"""Maps every tensor to a module and a role, or refuses the adapter."""
+
+import re
+from collections import Counter, defaultdict
+from typing import Any
+
+from adapter_hub.core.adapters import AdaptedModule, Manifest, Role, TensorRef, module_stem
+from adapter_hub.core.models import WeightFacts
+from adapter_hub.errors import AdapterRefused
+from adapter_hub.folders.config import LoraConfig, parse_config, unknown_options
+from adapter_hub.folders.tensor_file import Buffer, is_finite, is_zero, read_header
+
+EMBEDDINGS = ("embed_tokens", "wte", "word_embeddings", "embed_in", "tok_embeddings", "embeddings")
+HEADS = ("lm_head", "embed_out", "output")
+
+_NAMED = r"(?:\.(?!weight$|bias$)[^.]+)?"  # an adapter's name, such as `.default`, left in by some savers
+_SUFFIXES: dict[str, Role | None] = {
+    rf"lora_A{_NAMED}\.weight|lora_embedding_A{_NAMED}": "a",
+    rf"lora_B{_NAMED}\.weight|lora_embedding_B{_NAMED}": "b",
+    rf"lora_B{_NAMED}\.bias": "bias",
+    rf"lora_magnitude_vector{_NAMED}(?:\.weight)?": "magnitude",
+    rf"token_adapter\.trainable_tokens_delta{_NAMED}": "rows",
+    r"(?:token_adapter\.)?base_layer\.weight|original_module\.weight": "table",
+    rf"modules_to_save{_NAMED}\.weight": "own_table",
+    r"weight": None,  # either kind of table, by modules_to_save
+}
+_KEY = re.compile(r"(.+?)\.(?:" + "|".join(f"({suffix})" for suffix in _SUFFIXES) + ")")
+_ROLES = list(_SUFFIXES.values())
+
+
+def leaf_of(stem: str) -> str:
+    return stem.rpartition(".")[2]
+
+
+def split_key(key: str) -> tuple[str, Role | None]:
+    """A tensor's module path and role."""
+    match = _KEY.fullmatch(key) if len(key) < 1000 else None
+    role = _ROLES[(match.lastindex or 0) - 2] if match else None
+    if not match or (role not in ("a", "b", "bias", "magnitude") and leaf_of(match[1]) not in EMBEDDINGS + HEADS):
+        raise AdapterRefused(
+            f"The tensor {key[:200]} is neither LoRA nor an embedding or head, so it would change the shared base. "
+            "Train without it in modules_to_save, or merge the adapter and serve the result as --base."
+        )
+    return match[1], role
+
+
+def read_manifest(raw_config: dict[str, Any], buffer: Buffer) -> Manifest:
+    config, refs = parse_config(raw_config), read_header(buffer)
+    copied = {leaf_of(name) for name in config.modules_to_save}
+    tensors: dict[str, dict[Role, TensorRef]] = defaultdict(dict)
+    paths = {}
+    for ref in refs:
+        path, role = split_key(ref.key)
+        stem = module_stem(path)
+        paths[stem] = path.removeprefix("base_model.model.")
+        role = role or ("own_table" if leaf_of(stem) in copied else "table")
+        twin = tensors[stem].setdefault(role, ref)
+        # PEFT writes a resized table under two keys. Any other repeat is two adapters in one file.
+        if twin is not ref and bytes(buffer[twin.start : twin.end]) != bytes(buffer[ref.start : ref.end]):
+            raise AdapterRefused(f"{twin.key} and {ref.key} are the same weight. Save one adapter in each folder.")
+    modules = {stem: _check_module(stem, paths[stem], found, config) for stem, found in tensors.items()}
+    for name in copied.intersection(EMBEDDINGS + HEADS):
+        saved = any(leaf_of(stem) == name and "own_table" in found for stem, found in tensors.items())
+        if not saved and not (config.ensure_weight_tying and any("own_table" in t for t in tensors.values())):
+            raise AdapterRefused(f"modules_to_save names {name}, but its trained weight is missing. Save it again.")
+    if config.trainable_token_indices and not any("rows" in found for found in tensors.values()):
+        raise AdapterRefused("trainable_token_indices is set, but the trained rows are missing. Save it again.")
+    return Manifest(modules, len(refs), config.ensure_weight_tying)
+
+
+def _expect(ref: TensorRef, shape: tuple[int | None, ...]) -> None:
+    """None stands for any length."""
+    if len(ref.shape) != len(shape) or any(n not in (None, m) for n, m in zip(shape, ref.shape, strict=True)):
+        wanted = ", ".join("any" if length is None else str(length) for length in shape)
+        raise AdapterRefused(
+            f"The tensor {ref.key} has shape {list(ref.shape)}, where adapter_config.json and the other tensors "
+            f"call for [{wanted}]. Use the config that was saved with these weights, and a save that is not sharded."
+        )
+
+
+def _check_module(stem: str, path: str, tensors: dict[Role, TensorRef], config: LoraConfig) -> AdaptedModule:
+    module = AdaptedModule(tensors)
+    vocab = width = None
+    if tensors.keys() & {"a", "b", "bias", "magnitude"}:
+        required: dict[Role, str] = {"a": "lora_A", "b": "lora_B"}
+        if config.use_dora:
+            required["magnitude"] = "lora_magnitude_vector"
+        if config.lora_bias and leaf_of(stem) not in EMBEDDINGS:
+            required["bias"] = "lora_B.bias"
+        for role, name in required.items():
+            if role not in tensors:
+                raise AdapterRefused(f"The tensor {path}.{name} is missing. Save the adapter again.")
+        if "rows" in tensors:
+            raise AdapterRefused(f"{path} has both LoRA and trainable tokens, which PEFT does not combine.")
+        module.rank, module.scale = config.rank_and_scale((path, f"model.{stem}", stem))
+        _expect(tensors["a"], (module.rank, None))
+        _expect(tensors["b"], (None, module.rank))
+        inputs, outputs = tensors["a"].shape[1], tensors["b"].shape[0]
+        vocab, width = (outputs, inputs) if leaf_of(stem) in HEADS else (inputs, outputs)
+        for role in tensors.keys() & {"bias", "magnitude"}:
+            _expect(tensors[role], (outputs,))
+    for role in tensors.keys() & {"table", "own_table"}:
+        _expect(tensors[role], (vocab, width))
+        vocab, width = tensors[role].shape
+    if "rows" in tensors:
+        indices = config.trainable_token_indices
+        if isinstance(indices, dict):
+            named = [ids for name, ids in indices.items() if leaf_of(name) == leaf_of(stem)]
+            indices = next(iter(named or indices.values()), [])
+        module.token_ids = tuple(indices)
+        _expect(tensors["rows"], (len(indices), width))
+    return module
+
+
+def examine(raw_config: dict[str, Any], manifest: Manifest, buffer: Buffer) -> WeightFacts:
+    """Reads every value, which loading an adapter that has passed this need not do."""
+    config, modules = parse_config(raw_config), manifest.modules
+    for ref in (ref for module in modules.values() for ref in module.tensors.values()):
+        if not is_finite(buffer, ref):
+            raise AdapterRefused(f"The tensor {ref.key} holds NaN or infinity. Use a checkpoint from before that.")
+    roles = {role for module in modules.values() for role in module.tensors}
+    loras = [module for module in modules.values() if module.rank]
+    leaves = {leaf_of(stem) for stem in modules}
+    warnings = [
+        f"adapter_config.json sets {key}, which this release does not know and does not apply."
+        for key in unknown_options(raw_config)
+    ]
+    if roles <= {"a", "b"} and all(is_zero(buffer, m.tensors["b"]) or is_zero(buffer, m.tensors["a"]) for m in loras):
+        warnings.append("All of lora_B is zero, so this adapter changes nothing. Was it saved before training?")
+    targets = config.target_modules if isinstance(config.target_modules, list) else []
+    if missing := sorted({leaf_of(target) for target in targets} - leaves):
+        warnings.append(f"target_modules names {', '.join(missing)}, for which the file has no tensors.")
+    features = {
+        "rslora": config.use_rslora,
+        "dora": "magnitude" in roles,
+        "lora_bias": "bias" in roles,
+        "patterns": config.rank_pattern or config.alpha_pattern,
+        "embedding": leaves.intersection(EMBEDDINGS),
+        "head": leaves.intersection(HEADS),
+        "trainable_tokens": "rows" in roles,
+    }
+    ranks, scales = Counter(m.rank for m in loras), Counter(round(m.scale, 6) for m in loras)
+    return WeightFacts(
+        trained_on=config.base_model_name_or_path or None,
+        tensors_found=manifest.tensor_count,
+        rank=max(ranks, key=ranks.__getitem__, default=0),
+        scale=max(scales, key=scales.__getitem__, default=0.0),
+        ranks=sorted(ranks),
+        scales=sorted(scales),
+        modules=sorted(leaves),
+        features=[name for name, present in features.items() if present],
+        warnings=warnings,
+    )

@@ -1,0 +1,95 @@
+"""Where an adapter is registered from."""
+
+import errno
+import os
+from dataclasses import dataclass
+from pathlib import Path
+
+from adapter_hub.errors import AdapterRefused, BadRequest, Forbidden
+from adapter_hub.folders import archives, search
+from adapter_hub.folders.intake import Staged, stage
+from adapter_hub.folders.remote import Repository
+from adapter_hub.folders.search import Candidate, Checkpoints
+from adapter_hub.settings import Settings
+
+_UNREADABLE = (errno.EACCES, errno.EPERM, errno.ENOENT, errno.ENOTDIR, errno.EISDIR, errno.ELOOP, errno.ENAMETOOLONG)
+
+
+@dataclass(frozen=True)
+class Source:
+    path: str | None = None
+    repo: str | None = None
+    upload: Path | None = None  # an archive or a folder, inside the workspace
+    revision: str | None = None
+    subfolder: str = ""
+    checkpoints: Checkpoints | None = None
+    from_operator: bool = False  # named on the command line, so --adapter-root does not bind it
+    origin: str | None = None  # where an upload came from, for the record
+
+    def __str__(self) -> str:
+        origin = self.path or (
+            f"hf:{self.repo}@{self.revision or 'main'}" if self.repo else f"upload {self.origin or ''}".strip()
+        )
+        return f"{origin}/{self.subfolder}" if self.subfolder else origin
+
+    def __post_init__(self) -> None:
+        if sum(map(bool, (self.path, self.repo, self.upload))) != 1:
+            raise BadRequest("Give one source: `path` (on the server), `repo` (on Hugging Face) or an upload.", "path")
+        if "\0" in str(self) or len(str(self)) > 2000:
+            raise BadRequest("That is not a path: it is too long, or holds a NUL character.", "path")
+        if Path(self.subfolder).is_absolute() or ".." in Path(self.subfolder).parts:
+            raise BadRequest("subfolder must lie inside the source. Drop the leading / and any `..`.", "subfolder")
+        if self.revision and not self.repo:
+            raise BadRequest("revision belongs to a Hugging Face repository. Give it with `repo`.", "revision")
+
+
+class Intake:
+    """Turns a source into checked copies in a workspace. Blocks."""
+
+    def __init__(self, source: Source, settings: Settings, workspace: Path) -> None:
+        self._source, self._settings, self._workspace = source, settings, workspace
+
+    def stage_all(self) -> tuple[list[Staged], list[str]]:
+        try:
+            candidates, warnings = self._find()
+            targets = (self._workspace / f"staged-{index}" for index in range(len(candidates)))
+            return [stage(c, target, self._permit) for c, target in zip(candidates, targets, strict=True)], warnings
+        except OSError as error:
+            if error.errno not in _UNREADABLE:
+                raise
+            raise AdapterRefused(
+                f"{error.filename} cannot be read: {error.strerror}. Check the path and its owner."
+            ) from error
+
+    def _permit(self, path: Path) -> None:
+        source, roots = self._source, self._settings.adapter_roots
+        if not source.path or source.from_operator or (self._settings.is_local and not roots):
+            return
+        real = Path(os.path.realpath(path))
+        if not any(real.is_relative_to(root.resolve()) for root in (*roots, self._workspace)):
+            raise Forbidden(
+                f"{path} is outside the hub's --adapter-root folders. Upload the adapter instead, or restart the hub "
+                "with its folder as an --adapter-root.",
+                "path",
+            )
+
+    def _find(self) -> tuple[list[Candidate], list[str]]:
+        source, unpacked = self._source, self._workspace / "unpacked"
+        if source.repo:
+            repository = Repository(source.repo, source.revision, unpacked, self._settings.max_upload)
+            return repository.fetch(source.subfolder, source.checkpoints)
+        root = source.upload or Path(os.path.expanduser(source.path or ""))
+        self._permit(root)
+        if source.path and root.is_file() and root.name in search.WANTED_FILES:
+            root = root.parent
+        elif root.is_file():
+            archives.unpack(root, unpacked, self._settings.max_upload)
+            root = unpacked
+        self._permit(root := root / source.subfolder)
+        if not root.is_dir():
+            raise AdapterRefused(
+                f"There is no folder {root.absolute() if source.path else source.subfolder}. "
+                "Paths are the server's: from another machine upload the adapter, and for Hugging Face use `repo`.",
+                "path",
+            )
+        return search.find_adapters(root, source.checkpoints)

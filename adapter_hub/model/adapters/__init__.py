@@ -1,0 +1,1 @@
+"""An adapter's tensors, and the form that they take on the device."""

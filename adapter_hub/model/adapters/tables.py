@@ -1,0 +1,58 @@
+"""An adapter's own view of the embedding table and the output head. Neither changes the base's."""
+
+from collections.abc import Callable
+
+import torch
+from torch import Tensor
+
+from adapter_hub.model.adapters.lora import AppliedLora, TableEdits
+
+BaseFunction = Callable[[Tensor], Tensor]
+
+
+class _Table:
+    def __init__(self, edits: TableEdits, base: Tensor, dtype: torch.dtype) -> None:
+        self.table = None if edits.table is None else edits.table.to(base.device, dtype, copy=True)
+        # PEFT saves a targeted table even when training left it alone.
+        if self.table is not None and self.table.shape == base.shape and self.table.equal(base.to(dtype)):
+            self.table = None
+        self.rows = None if edits.rows is None else edits.rows.to(base.device, dtype, copy=True)
+        self.token_ids = torch.tensor(edits.token_ids, dtype=torch.long, device=base.device)
+        weight = base if self.table is None else self.table
+        self.table_rows = len(weight)
+        self.vocab = max([self.table_rows, *(token + 1 for token in edits.token_ids)])
+        self.lora = None
+        if edits.lora:
+            dora_base = None if edits.lora.magnitude is None else self._as_projection(weight).float()
+            self.lora = AppliedLora(edits.lora, base.device, dora_base)
+
+    def _as_projection(self, weight: Tensor) -> Tensor:
+        return weight
+
+    @property
+    def size(self) -> int:
+        tables = sum(part.nbytes for part in (self.table, self.rows) if part is not None)
+        return tables + (self.lora.size if self.lora else 0)
+
+
+class Embedding(_Table):
+    def _as_projection(self, weight: Tensor) -> Tensor:
+        return weight.T
+
+    def __call__(self, ids: Tensor, base: BaseFunction) -> Tensor:
+        known = ids.clamp(max=self.table_rows - 1)
+        x = base(known) if self.table is None else self.table[known]
+        if self.rows is not None:
+            replaced, row = (ids[..., None] == self.token_ids).max(dim=-1)
+            x = torch.where(replaced[..., None], self.rows[row], x)
+        return self.lora.expand(x, self.lora.a.T[known]) if self.lora else x
+
+
+class Head(_Table):
+    def __call__(self, hidden: Tensor, base: BaseFunction, bias: Tensor | None = None) -> Tensor:
+        logits = base(hidden) if self.table is None else torch.nn.functional.linear(hidden, self.table, bias)
+        if self.rows is not None:
+            logits = torch.nn.functional.pad(logits, (0, self.vocab - self.table_rows), value=-torch.inf)
+            own_bias = None if bias is None else bias[self.token_ids]
+            logits[..., self.token_ids] = torch.nn.functional.linear(hidden, self.rows, own_bias)
+        return self.lora(logits, hidden, bias) if self.lora else logits

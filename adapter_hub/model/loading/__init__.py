@@ -1,0 +1,1 @@
+"""From a base's name to its loaded modules."""

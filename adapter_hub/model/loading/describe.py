@@ -1,0 +1,69 @@
+"""Finds out, from a loaded model, what adapters can attach to."""
+
+from typing import Any
+
+import torch
+from torch import nn
+
+from adapter_hub.core.adapters import BaseInfo, BaseModule, module_stem
+from adapter_hub.errors import StartupError
+from adapter_hub.model.loading.loader import LoadPlan
+
+_DEFAULT_CONTEXT = 32768
+
+
+def _dimensions(module: nn.Module) -> tuple[int, int] | None:
+    for names in (("in_features", "out_features"), ("nx", "nf"), ("num_embeddings", "embedding_dim")):
+        inputs, outputs = (getattr(module, name, None) for name in names)
+        if inputs and outputs:
+            return inputs, outputs
+    return None
+
+
+def _adaptable_modules(model: Any) -> dict[str, BaseModule]:
+    """Only modules that a forward pass really calls: LoRA on one whose weight is read directly would do nothing."""
+    table = model.get_input_embeddings()
+    called: set[nn.Module] = set()
+    found = {
+        module: BaseModule(path, *dimensions)
+        for path, module in model.named_modules()
+        if (dimensions := _dimensions(module)) and (module is table or not isinstance(module, nn.Embedding))
+    }
+    hooks = [module.register_forward_pre_hook(lambda module, _: called.add(module)) for module in found]
+    with torch.no_grad():
+        model(input_ids=torch.arange(4, device=table.weight.device)[None], use_cache=False)
+    for hook in hooks:
+        hook.remove()
+    return {
+        module_stem(entry.path): entry for module, entry in found.items() if module in called or "expert" in entry.path
+    }
+
+
+def _context(model: Any, plan: LoadPlan) -> int:
+    trained = getattr(model.config.get_text_config(), "max_position_embeddings", None)
+    if plan.max_seq and trained and plan.max_seq > trained:
+        raise StartupError(f"--max-seq {plan.max_seq} is more than the {trained} positions that {plan.name} has.")
+    return plan.max_seq or min(trained or _DEFAULT_CONTEXT, _DEFAULT_CONTEXT)
+
+
+def describe(model: Any, plan: LoadPlan, requested: str, quant: str) -> BaseInfo:
+    stems = {module: module_stem(path) for path, module in model.named_modules()}
+    table, head = model.get_input_embeddings(), model.get_output_embeddings()
+    end_ids = model.generation_config.eos_token_id
+    dtype = str(table.weight.dtype).removeprefix("torch.")
+    return BaseInfo(
+        name=plan.name,
+        requested=requested,
+        loader=plan.loader,
+        device=str(plan.device),
+        dtype=dtype,
+        quant=quant,
+        precision=dtype if quant == "none" else f"{quant} weights, {dtype} compute",
+        runner="stock",
+        context=_context(model, plan),
+        modules=_adaptable_modules(model),
+        embedding=stems[table],
+        head=stems[head],
+        tied=table.weight.data_ptr() == head.weight.data_ptr(),
+        end_ids=(end_ids,) if isinstance(end_ids, int) else tuple(end_ids or ()),
+    )

@@ -1,0 +1,1 @@
+"""What runs a step, and how one is chosen and proved."""

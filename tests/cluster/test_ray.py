@@ -1,0 +1,136 @@
+"""The hub on a real local Ray."""
+
+import json
+import time
+
+import numpy as np
+import psutil
+import pytest
+
+from adapter_hub.folders.intake import hash_file
+from adapter_hub.folders.search import CONFIG, WEIGHTS
+from adapter_hub.settings import is_loopback
+from tests.support import tiny
+from tests.support.chats import FORMAT
+from tests.support.engines import real_engine
+from tests.support.hubs import EXACT, HELLO, PROBE, events_in, hub_process, wait_for
+
+ENDLESS = {"model": "a", "messages": HELLO, "stream": True, "ignore_eos": True, "n": 1, "temperature": 1}
+
+
+def on_ray(root, *flags):
+    return hub_process(root / "log", "serve", "--data-dir", root, "--kv-memory", "64MiB", *EXACT, *flags)
+
+
+def replicas_of(hub):
+    children = psutil.Process(hub.process.pid).children(recursive=True)
+    return [child for child in children if child.status() != "zombie" and "ServeReplica" in " ".join(child.cmdline())]
+
+
+def test_a_replica_frees_a_deleted_adapter_that_it_hears_of_before_its_unpinning(base, adapters):
+    from adapter_hub.cluster.board import Orders, Parcel
+    from adapter_hub.cluster.replica import Replica
+
+    config, weights = ((adapters[0] / name).read_bytes() for name in (CONFIG, WEIGHTS))
+    parcel = Parcel(config, np.frombuffer(weights, np.uint8), hash_file(adapters[0] / WEIGHTS))
+    replica = Replica.__new__(Replica)  # its constructor needs a running Ray
+    with real_engine(base) as engine:
+        replica._engine, replica._pinned, replica._shelves = engine, {}, {}
+        replica._obey(Orders({"digest": parcel}))
+        wait_for(lambda: engine.stats().resident)
+        replica._obey(Orders(forget=["digest"]))
+        replica._obey(Orders({}))
+        wait_for(lambda: not engine.stats().resident, 10)
+
+
+class TestTwoReplicas:
+    @pytest.fixture(scope="class")
+    @classmethod
+    def cluster(cls, base, adapters, tmp_path_factory):
+        with on_ray(tmp_path_factory.mktemp("ray"), "--base", base, "--replicas", 2, "--max-batch", 2) as hub:
+            hub.add("a", adapters[0])
+            hub.add("b", adapters[1])
+            children = psutil.Process(hub.process.pid).children(recursive=True)
+            yield hub
+        assert not psutil.wait_procs(children, timeout=30)[1], "Ray's processes end with the hub"
+
+    def test_a_local_ray_stays_on_loopback_and_runs_no_usage_reporter(self, cluster):
+        children = psutil.Process(cluster.process.pid).children(recursive=True)
+        assert not any("dashboard.py" in " ".join(child.cmdline()) for child in children)
+        assert max(replica.nice() for replica in replicas_of(cluster)) <= max(0, psutil.Process().nice())
+        links = [link for child in children for link in child.net_connections("tcp")]
+        assert links and [link for link in links if not is_loopback(link.laddr.ip.removeprefix("::ffff:"))] == []
+
+    def test_answers_equal_the_single_hubs(self, cluster, served, expected):
+        assert [cluster.scores("a"), cluster.scores("b")] == expected[:2]
+        for options in (
+            {"model": "a"},
+            {"model": "base", "temperature": 1, "seed": 3},
+            {"model": "b", "response_format": FORMAT},
+        ):
+            assert cluster.text(**options) == served.text(**options)
+        events = events_in(
+            cluster.post("/v1/completions", json={"model": "a", "prompt": PROBE, "temperature": 0, "stream": True})
+        )
+        whole = served.ok("POST", "/v1/completions", model="a", prompt=PROBE, temperature=0)
+        assert "".join(event["choices"][0]["text"] for event in events) == whole["choices"][0]["text"]
+
+    def test_requests_prefer_the_replica_that_holds_their_adapter_and_spill_when_it_is_full(self, cluster, folder):
+        def loads():
+            time.sleep(2)  # replicas report twice a second
+            return cluster.stats()["adapter_loads"]
+
+        for index in range(8):
+            tiny.edit_config(folder, lora_alpha=100 + index)
+            cluster.add(f"c{index}", folder)
+        before = loads()
+        for index in range(40):
+            cluster.chat(model=f"c{index % 8}")
+        assert loads() - before < 4, "at random nearly all 8 would load twice; Ray also spills when a probe is late"
+        with cluster.stream("POST", "/v1/chat/completions", json=ENDLESS | {"model": "c0", "n": 12}):
+            wait_for(lambda: cluster.stats()["running"] == 4)
+        wait_for(lambda: cluster.stats()["running"] == cluster.stats()["waiting"] == 0)
+        assert cluster.stats()["generated_tokens"] < 12 * 4000
+
+    def test_promotion_pinning_deletion_and_evaluation_work(self, cluster, adapters, expected):
+        before = cluster.stats()["adapter_loads"]
+        digest = cluster.add("b", adapters[2], pinned=True)["digest"]
+        wait_for(lambda: cluster.stats()["adapter_loads"] >= before + 2)  # on both replicas
+        assert cluster.scores("b") == expected[2]
+        cluster.ok("POST", "/admin/adapters/b/rollback")
+        assert cluster.scores("b") == expected[1]
+        run = cluster.ok(
+            "POST", "/admin/evals", models=["b@*"], data=[{"prompt": "a", "completion": "b"}], max_tokens=2
+        )
+        wait_for(lambda: cluster.ok("GET", f"/admin/evals/{run['id']}")["status"] == "done")
+        cluster.ok("DELETE", "/admin/adapters/b@2")
+        wait_for(lambda: digest not in cluster.stats()["resident"])
+
+    def test_a_killed_replicas_streams_end_in_an_error_and_new_requests_succeed(self, cluster, expected):
+        with cluster.stream("POST", "/v1/chat/completions", json=ENDLESS | {"n": 12}) as response:
+            lines = response.iter_lines()
+            wait_for(lambda: cluster.stats()["running"] == 4)
+            victim = replicas_of(cluster)[0]
+            victim.kill()
+            last = [line for line in lines if line][-1]
+        assert "replica was lost" in json.loads(last[6:])["error"]["message"]
+        assert [cluster.scores("a") for _ in range(6)] == [expected[0]] * 6
+        wait_for(lambda: len(replicas_of(cluster)) == cluster.stats()["engines"] == 2, 180)
+
+    def test_several_bases_stand_behind_one_url_on_a_ray_that_is_already_running(
+        self, cluster, base, bases, adapters, expected, tmp_path, monkeypatch
+    ):
+        monkeypatch.setenv("RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER", "0")  # as that Ray was started: on loopback
+        words = [word for child in psutil.Process(cluster.process.pid).children() for word in child.cmdline()]
+        address = next(word for word in words if word.startswith("--gcs-address=")).partition("=")[2]
+        wide = tiny.make_adapter(bases("wide"), tmp_path / "wide")
+        with on_ray(
+            tmp_path, "--base", base, "--base", bases("wide"), "--replicas", 1, "--ray-address", address
+        ) as hub:
+            homes = [hub.add(name, path)["base"] for name, path in (("a", adapters[0]), ("w", wide))]
+            assert homes == ["tiny-qwen3", "tiny-wide"] and hub.scores("a") == expected[0]
+            for name, folder in (("w", wide), ("tiny-wide", None)):
+                wanted = tiny.chosen_logprobs(tiny.reference(bases("wide"), folder), PROBE)
+                assert hub.scores(name) == pytest.approx(wanted, abs=1e-3)
+        wait_for(lambda: len(replicas_of(cluster)) == 2)
+        assert cluster.scores("a") == expected[0]

@@ -1,0 +1,356 @@
+"""Adapters as people really have them: each is served exactly, or refused with the cause."""
+
+import io
+import json
+import os
+import shutil
+import tarfile
+import zipfile
+
+import httpx
+import pytest
+import torch
+from safetensors.torch import load_file, save_file
+
+from adapter_hub.folders.fit import compare_names
+from tests.support import tiny
+from tests.support.hubs import PROBE, running_hub
+from tests.support.model_hub import fake_model_hub
+
+WEIGHTS = "adapter_model.safetensors"
+Q = "base_model.model.model.layers.0.self_attn.q_proj"
+
+
+@pytest.fixture(scope="module")
+def hub(base, tmp_path_factory):
+    with running_hub(base, tmp_path_factory.mktemp("data"), max_upload=8 << 20) as client:
+        yield client
+
+
+@pytest.fixture
+def name(request):
+    return f"n{abs(hash(request.node.nodeid))}"
+
+
+def rekey(old, new):
+    return lambda folder: tiny.edit_tensors(folder, lambda ts: {key.replace(old, new): t for key, t in ts.items()})
+
+
+def with_tensors(**changes):
+    return lambda f: tiny.edit_tensors(f, lambda ts: {k: t for k, t in (ts | changes).items() if t is not None})
+
+
+def with_config(**changes):
+    return lambda folder: tiny.edit_config(folder, **changes)
+
+
+def with_file(name, content, instead_of=None):
+    def change(folder):
+        if instead_of:
+            (folder / instead_of).unlink()
+        (folder / name).write_bytes(content if isinstance(content, bytes) else content.encode())
+
+    return change
+
+
+def as_pickle(folder):
+    torch.save(load_file(folder / WEIGHTS), folder / "adapter_model.bin")
+    (folder / WEIGHTS).unlink()
+
+
+def as_mlx(folder):
+    tensors = {
+        key.removeprefix("base_model.model.").removesuffix(".weight").lower(): tensor.T.contiguous()
+        for key, tensor in load_file(folder / WEIGHTS).items()
+    }
+    save_file(tensors, folder / "adapters.safetensors")
+    (folder / WEIGHTS).unlink()
+    config = {"model": "mlx-community/tiny", "fine_tune_type": "lora", "lora_parameters": {"rank": 4, "scale": 2.0}}
+    (folder / "adapter_config.json").write_text(json.dumps(config))
+
+
+def one_folder_down(folder):
+    files = list(folder.iterdir())
+    (folder / "named").mkdir()
+    for path in files:
+        path.rename(folder / "named" / path.name)
+
+
+def saved_on_windows(encoding):
+    def change(folder):
+        config = json.loads((folder / "adapter_config.json").read_text())
+        (folder / "adapter_config.json").write_bytes(
+            json.dumps(config, indent=4).replace("\n", "\r\n").encode(encoding)
+        )
+
+    return change
+
+
+ACCEPTED = {
+    "plain": lambda folder: None,
+    "pickled": as_pickle,
+    "mlx": as_mlx,
+    "nested": one_folder_down,
+    "axolotl": with_file("config.json", '{"model_type": "qwen3"}'),
+    "compiled": rekey("base_model.model.", "_orig_mod.base_model.model."),
+    "ddp": rekey("base_model.", "module.base_model."),
+    "multimodal": rekey("model.layers", "model.language_model.layers"),
+    "doubled": rekey("model.layers", "model.model.layers"),
+    "bare": rekey("base_model.model.model.", ""),
+    "fsdp": rekey(".self_attn", "._fsdp_wrapped_module.self_attn"),
+    "named": rekey(".weight", ".default.weight"),
+    "wrong_targets": with_config(target_modules=["q_proj"]),
+    "empty_unknown_option": with_config(from_the_future=None),
+}
+
+
+@pytest.mark.parametrize("form", ACCEPTED)
+def test_a_form_serves_pefts_result_and_exports_to_a_folder_that_peft_loads(hub, name, base, folder, expected, form):
+    ACCEPTED[form](folder)
+    report = hub.add(name, folder)["report"]
+    assert report["tensors_applied"] == report["tensors_found"] == 28
+    assert (report["rank"], report["scale"]) == (4, 2.0) and report["probe"]["max_logit_shift"] > 0.1
+    assert hub.scores(name) == expected[0]
+    zipfile.ZipFile(io.BytesIO(hub.get(f"/admin/adapters/{name}/export").content)).extractall(folder / "out")
+    assert tiny.chosen_logprobs(tiny.reference(base, folder / "out"), PROBE) == expected[0]
+
+
+@pytest.mark.parametrize("encoding", ["utf-8-sig", "utf-16"])
+def test_a_config_saved_on_windows_is_the_same_version(hub, name, folder, encoding):
+    first = hub.add(name, folder)
+    saved_on_windows(encoding)(folder)
+    again = hub.add(name, folder)
+    assert again["digest"] == first["digest"] and again["added"] == []
+
+
+class Explosive:
+    def __init__(self, marker):
+        self.marker = marker
+
+    def __reduce__(self):
+        return os.mkdir, (self.marker,)
+
+
+LOOP = "{% for a in range(99999) %}{% for b in range(99999) %}{% endfor %}{% endfor %}"
+REFUSED = {
+    "lfs": (with_file(WEIGHTS, "version https://git-lfs.github.com/spec/v1\noid sha256:0\n"), "git lfs pull"),
+    "no_tensors": (lambda folder: save_file({}, folder / WEIGHTS), "DeepSpeed"),
+    "empty_tensor": (with_tensors(**{f"{Q}.lora_A.weight": torch.zeros(0)}), "q_proj.lora_A.weight is empty"),
+    "sharded": (with_file("adapter_model-00001-of-00002.safetensors", "", WEIGHTS), "sharded"),
+    "no_config": (with_file("notes.txt", "", "adapter_config.json"), "without their adapter_config.json"),
+    "gguf": (with_file("lora.gguf", "GGUF", WEIGHTS), "GGUF"),
+    "cut_short": (lambda folder: os.truncate(folder / WEIGHTS, 9000), "still being written"),
+    "half_a_pair": (with_tensors(**{f"{Q}.lora_B.weight": None}), "q_proj.lora_B is missing"),
+    "nan": (
+        with_tensors(**{f"{Q}.lora_B.weight": torch.full((128, 4), torch.nan).bfloat16()}),
+        "lora_B.weight holds NaN",
+    ),
+    "overflow": (
+        with_tensors(**{f"{Q}.lora_{x}.weight": torch.full(s, 1e30) for x, s in (("A", (4, 64)), ("B", (128, 4)))}),
+        "not finite",
+    ),
+    "norm": (with_tensors(**{"base_model.model.model.norm.weight": torch.ones(64)}), "norm.weight is neither LoRA"),
+    "stray": (rekey("layers.1.", "layers.7."), "no module layers.7"),
+    "other_prefix": (rekey("model.layers", "vision_tower.layers"), "no module vision_tower"),
+    "two_in_one": (with_tensors(**{f"{Q}.lora_A.other.weight": torch.ones(4, 64)}), "one adapter in each folder"),
+    "wrong_rank": (with_config(r=8), "call for [8, any]"),
+    "no_alpha": (with_config(lora_alpha=None), "lora_alpha"),
+    "dora_without_magnitudes": (with_config(use_dora=True), "lora_magnitude_vector is missing"),
+    "head_not_saved": (with_config(modules_to_save=["lm_head"]), "trained weight is missing"),
+    "pissa": (with_config(init_lora_weights="pissa_niter_4"), "PiSSA"),
+    "olora": (with_config(init_lora_weights="olora"), "OLoRA"),
+    "corda": (with_config(init_lora_weights="corda"), "CorDA"),
+    "loftq": (with_config(init_lora_weights="loftq"), "LoftQ"),
+    "bias": (with_config(bias="lora_only"), "bias='lora_only'"),
+    "alora": (with_config(alora_invocation_tokens=[1]), "aLoRA"),
+    "qalora": (with_config(use_qalora=True), "QALoRA"),
+    "replication": (with_config(layer_replication=[[0, 2]]), "layer_replication"),
+    "parameters": (with_config(target_parameters=["experts"]), "target_parameters"),
+    "ia3": (with_config(peft_type="IA3"), "IA3"),
+    "classifier": (with_config(task_type="SEQ_CLS"), "SEQ_CLS"),
+    "bad_json": (with_file("adapter_config.json", '{"r": 4,}'), "not valid JSON"),
+    "slow_pattern": (with_config(rank_pattern={r"(.*.*.*.*)*(.*.*)*\1\2!": 2}), "cannot be used"),
+    "huge_pattern": (with_config(rank_pattern={"((a{999}){999}){999}": 2}), "repeats too often"),
+    "looping_template": (with_file("chat_template.jinja", LOOP), "runs for too long"),
+    "greedy_template": (with_file("chat_template.jinja", "{{ 'x' * 9999999999 }}"), "too much memory"),
+    "escaping_template": (with_file("chat_template.jinja", "{{ ''.__class__.__mro__[1].__subclasses__() }}"), "unsafe"),
+    "bad_tokenizer": (with_file("tokenizer.json", "{}"), "tokenizer cannot be loaded"),
+    "wrong_letters": (with_file("decision_config.json", '{"letter_token_ids": [1, 2]}'), "letter_token_ids"),
+}
+
+
+@pytest.mark.parametrize("form", REFUSED)
+def test_a_refusal_names_its_cause_and_changes_nothing(hub, name, adapters, folder, expected, form):
+    change, cause = REFUSED[form]
+    hub.add(name, adapters[1])
+    files = sorted(hub.data_dir.glob("*/*"))
+    change(folder)
+    assert cause in hub.refusal("/admin/adapters", 422, name=name, path=str(folder))["message"]
+    assert len(hub.ok("GET", f"/admin/adapters/{name}")["versions"]) == 1 and hub.scores(name) == expected[1]
+    assert sorted(hub.data_dir.glob("*/*")) == files
+
+
+def test_full_weights_and_an_adapter_of_another_width_say_how_to_serve_them(hub, base, bases, tmp_path):
+    assert "--base" in hub.refusal("/admin/adapters", 422, name="full", path=base)["message"]
+    wide = tiny.make_adapter(bases("wide"), tmp_path)
+    error = hub.refusal("/admin/adapters", 422, name="wide", path=str(wide))
+    assert error["code"] == "adapter_mismatch" and f"serve --base {bases('wide')}" in error["message"]
+
+
+def test_no_code_from_an_adapter_runs(hub, name, folder, tmp_path):
+    marker = tmp_path / "ran"
+    tiny.make_tokenizer().save_pretrained(folder)
+    (folder / "custom.py").write_text(f"import os; os.mkdir({str(marker)!r})")
+    config = json.loads((folder / "tokenizer_config.json").read_text())
+    (folder / "tokenizer_config.json").write_text(
+        json.dumps(config | {"auto_map": {"AutoTokenizer": ["custom.T", None]}})
+    )
+    hub.add(name, folder)
+    (folder / WEIGHTS).unlink()
+    torch.save({"x": Explosive(str(marker))}, folder / "adapter_model.bin")
+    assert "never loaded" in hub.refusal("/admin/adapters", 422, name=name, path=str(folder))["message"]
+    assert not marker.exists()
+
+
+def test_doubts_stay_on_the_record_as_warnings(hub, name, folder):
+    tiny.edit_tensors(folder, lambda ts: {k: t * ("lora_A" in k) for k, t in ts.items() if "layers.0" in k})
+    tiny.edit_config(folder, base_model_name_or_path="Qwen/Tiny-Instruct", use_something_new=True)
+    hub.add(name, folder)
+    report = hub.ok("GET", f"/admin/adapters/{name}")["report"]
+    assert report["base_match"] == "different" and report["probe"]["max_logit_shift"] < 1e-4
+    for concern in ("use_something_new", "changes nothing", "Qwen/Tiny-Instruct", "last 1 layers"):
+        assert concern in " ".join(report["warnings"])
+
+
+@pytest.mark.parametrize(
+    ("trained_on", "match"),
+    [
+        ("unsloth/qwen2.5-coder-7b-bnb-4bit", "same"),
+        ("Qwen/Qwen2.5-Coder-7B", "family"),
+        ("unsloth/qwen2.5-coder-7b-unsloth-bnb-4bit", "family"),
+        ("/cache/models--Qwen--Qwen2.5-Coder-7B/snapshots/abc", "family"),
+        ("unsloth/Qwen2.5-Coder-7B-Instruct-bnb-4bit", "different"),
+        ("/models/Qwen2.5-Coder-7B", "different"),
+        (None, "unknown"),
+    ],
+)
+def test_base_names_compare_by_family(trained_on, match):
+    assert compare_names(trained_on, "unsloth/Qwen2.5-Coder-7B-bnb-4bit") == match
+
+
+def test_added_tokens_need_their_embeddings(hub, name, base, tmp_path):
+    tokenizer = tiny.make_tokenizer()
+    tokenizer.add_tokens([f"<new{index}>" for index in range(tiny.VOCAB + 2 - len(tokenizer))])
+    without = tiny.make_adapter(base, tmp_path / "without", tokenizer=tokenizer)
+    assert "embeddings for 448" in hub.refusal("/admin/adapters", 422, name=name, path=str(without))["message"]
+    options = {"resize": len(tokenizer), "modules_to_save": ["embed_tokens", "lm_head"]}
+    hub.add(name, tiny.make_adapter(base, tmp_path / "with", tokenizer=tokenizer, **options))
+    last = len(tokenizer) - 1
+    assert hub.text(model=name, logit_bias={last: 100}, max_tokens=1) == tokenizer.decode(last)
+    assert hub.refusal("/v1/completions", 400, model="base", prompt=[last])["param"] == "prompt"
+
+
+@pytest.fixture
+def run(adapters, tmp_path):
+    """Steps 9, 20 (renamed, and the best) and 100, and a newer checkpoint that is half written."""
+    root = tmp_path / "run"
+    for source, label, step in zip(adapters, ("checkpoint-9", "keeper", "checkpoint-100"), (9, 20, 100), strict=True):
+        shutil.copytree(source, root / label)
+        state = {"global_step": step, "best_model_checkpoint": "C:\\runs\\checkpoint-20" if step > 9 else None}
+        (root / label / "trainer_state.json").write_text(json.dumps(state))
+        (root / label / "optimizer.pt").write_bytes(b"0" * 1000)
+    os.truncate(shutil.copytree(adapters[0], root / "checkpoint-150") / WEIGHTS, 500)
+    (root / "chat_template.jinja").write_text("RUN " + tiny.CHATML)
+    return root
+
+
+@pytest.mark.parametrize(("which", "steps"), [(None, [100]), ("last", [100]), ("best", [20]), ("all", [9, 20, 100])])
+def test_a_training_run_gives_its_last_best_or_all_checkpoints(hub, name, run, expected, which, steps):
+    record = hub.add(name, run, checkpoints=which)
+    assert [version["step"] for version in record["versions"]] == steps
+    assert "checkpoint-150" in record["report"]["warnings"][0]
+    assert hub.scores(name) == expected[[9, 20, 100].index(steps[-1])]
+    assert hub.prompt(model=name)["prompt"].startswith("RUN ")
+    assert all(path.read_bytes() != b"0" * 1000 for path in (hub.data_dir / "blobs").iterdir())
+
+
+def test_several_adapters_in_one_folder_are_named(hub, name, adapters, expected, tmp_path):
+    for label, source in zip(("one", "two"), adapters, strict=False):
+        shutil.copytree(source, tmp_path / label)
+    assert "one, two" in hub.refusal("/admin/adapters", 422, name=name, path=str(tmp_path))["message"]
+    hub.add(name, tmp_path, subfolder="two")
+    assert hub.scores(name) == expected[1]
+
+
+def zipped(files):
+    with zipfile.ZipFile(buffer := io.BytesIO(), "w", zipfile.ZIP_DEFLATED) as archive:
+        for member, content in files.items():
+            archive.writestr(member, content)
+    return buffer.getvalue()
+
+
+def tarred(folder, mode):
+    with tarfile.open(fileobj=(buffer := io.BytesIO()), mode=mode) as archive:
+        archive.add(folder, ".")
+    return buffer.getvalue()
+
+
+@pytest.mark.parametrize("form", ["zip", "windows zip", "tar", "tar.gz", "files", "form with a zip"])
+def test_uploads(hub, name, folder, expected, form):
+    files = {path.name: path.read_bytes() for path in folder.iterdir()}
+    litter = {"__MACOSX/top/adapter_config.json": b"\0", "top/": b""}
+    archive = zipped({f"top/{member}": content for member, content in files.items()} | litter)
+    options = {
+        "zip": {"content": iter([archive[:1], archive[1:]])},
+        "windows zip": {"content": zipped({f"top\\{member}": content for member, content in files.items()})},
+        "tar": {"content": tarred(folder, "w")},
+        "tar.gz": {"content": tarred(folder, "w:gz")},
+        "files": {"files": [("file", pair) for pair in files.items()]},
+        "form with a zip": {"files": {"file": ("mine.zip", archive)}},
+    }[form]
+    response = hub.post("/admin/adapters", params={"name": name, "think": "empty", "temperature": 0.2}, **options)
+    assert response.status_code == 201, response.text
+    assert response.json()["settings"]["temperature"] == 0.2 and hub.scores(name) == expected[0]
+
+
+def test_archives_cannot_escape_or_expand_past_the_limit(hub, folder, tmp_path):
+    def upload(**options):
+        response = hub.post("/admin/adapters", params={"name": "hostile"}, **options)
+        return response.status_code, response.json()["error"]["message"]
+
+    outside = tmp_path / "escaped" / "adapter_config.json"
+    for member in ("../" * 12 + str(outside), str(outside), "..\\..\\adapter_config.json", "C:/adapter_config.json"):
+        assert "outside the upload" in upload(content=zipped({member: b"{}"}))[1]
+    assert "outside the upload" in upload(files={"file": ("../../adapter_config.json", b"{}")})[1]
+    (folder / "chat_template.jinja").symlink_to(tmp_path / "secret")
+    assert "is a link" in upload(content=tarred(folder, "w"))[1]
+    assert upload(content=zipped({WEIGHTS: bytes(9 << 20)}))[0] == upload(content=b"PK" + bytes(9 << 20))[0] == 413
+    assert "GGUF file" in upload(content=b"GGUF" + bytes(99))[1]
+    assert "not a whole" in upload(content=zipped({WEIGHTS: b"abc"})[:-9])[1]
+    assert not outside.parent.exists() and not any((hub.data_dir / "tmp").iterdir())
+
+
+@pytest.mark.parametrize(
+    "bad", ["../x", "/etc/x", "a/../b", "a\\b", "", "a b", "a@1", "x" * 300, "base", "a/promote", "a\n"]
+)
+def test_names_cannot_become_paths(hub, adapters, bad):
+    assert hub.refusal("/admin/adapters", 400, name=bad, path=str(adapters[0]))["param"] == "name"
+
+
+def test_a_hugging_face_repository_gives_only_the_files_needed(hub, name, run, expected, monkeypatch):
+    shutil.rmtree(run / "checkpoint-150")
+    with fake_model_hub(monkeypatch, "team/cricket", "v2", run.parent) as downloads:
+        source = {"repo": "team/cricket", "revision": "v2", "subfolder": "run"}
+        record = hub.ok("POST", "/admin/adapters", name=name, checkpoints="best", **source)
+        assert "could not be fetched" in hub.refusal("/admin/adapters", 422, name=name, repo="team/none")["message"]
+    assert record["versions"][0]["step"] == 20 and hub.scores(name) == expected[1]
+    assert [path for path in downloads if not path.endswith(".json")] == [
+        f"run/keeper/{WEIGHTS}",
+        "run/chat_template.jinja",
+    ]
+
+
+def test_curl_style_json_is_not_taken_for_an_upload(hub, name, adapters):
+    body = json.dumps({"name": name, "path": str(adapters[0])})
+    headers = {"content-type": "application/x-www-form-urlencoded"}
+    assert httpx.post(f"{hub.url}/admin/adapters", content=body, headers=headers, trust_env=False).status_code == 201

@@ -1,0 +1,308 @@
+"""The answer comes from exactly the adapter: log-probabilities against PEFT's, on every path."""
+
+import copy
+import dataclasses
+import functools
+import logging
+import random
+
+import pytest
+import torch
+
+from adapter_hub.core.jobs import Job, Sampling
+from adapter_hub.errors import StartupError
+from adapter_hub.model import weights
+from adapter_hub.model.adapters import bank
+from adapter_hub.model.kernels.native import kernel
+from adapter_hub.model.runners.static_step import StaticStep
+from tests.support import tiny
+from tests.support.engines import FolderAdapter, needs_kernel, real_engine, run_all
+
+cuda = pytest.mark.skipif(not torch.cuda.is_available(), reason="no CUDA device")
+
+
+def _packed(name, marks=(), **options):
+    return pytest.param({"runner": "packed"} | options, id=name, marks=marks)
+
+
+PATHS = [
+    _packed("torch", cpu_kernel="torch"),
+    _packed("static", cpu_kernel="torch", adjust=lambda runner: runner.decoder.use_static_steps()),
+    _packed("avx512", needs_kernel("avx512"), cpu_kernel="avx512"),
+    _packed("avx2", needs_kernel("avx2"), cpu_kernel="avx2"),
+    _packed("cuda", cuda, device="cuda", cuda_graphs=False),
+    _packed("cuda-graphs", cuda, device="cuda"),
+]
+EVERY_PATH = [*PATHS, pytest.param({"runner": "stock"}, id="stock")]
+CPU_DEFAULTS = [
+    _packed(f"{name}-default", needs_kernel(name), cpu_kernel=name, dtype="auto") for name in ("avx512", "avx2")
+]
+
+TABLES = ["embed_tokens", "lm_head"]
+GROWN = tiny.VOCAB + 3
+VARIANTS = {
+    "plain": {},
+    "rslora": {"r": 16, "lora_alpha": 16, "use_rslora": True},
+    "patterns": {"rank_pattern": {"q_proj": 2, r"1\.mlp\.up_proj": 7}, "alpha_pattern": {"^model.layers.0.*": 3}},
+    "odd_rank": {"r": 67, "strength": 0.03},
+    "one_layer": {"layers_to_transform": [1], "target_modules": ["k_proj", "down_proj"]},
+    "lora_bias": {"lora_bias": True},
+    "dora": {"use_dora": True},
+    "embedding": {"target_modules": ["embed_tokens"]},
+    "head": {"target_modules": ["lm_head", "q_proj"]},
+    "dora_tables": {"target_modules": [*TABLES, "v_proj"], "use_dora": True},
+    "tied_lora": {"target_modules": ["embed_tokens"], "ensure_weight_tying": True},
+    "own_embedding": {"modules_to_save": ["embed_tokens"]},
+    "own_head": {"modules_to_save": ["lm_head"]},
+    "tied_copies": {"modules_to_save": ["embed_tokens"], "ensure_weight_tying": True},
+    "added_tokens": {"modules_to_save": TABLES, "resize": GROWN},
+    "added_half_trained": {"modules_to_save": ["embed_tokens"], "resize": GROWN},
+    "resized_only": {"resize": GROWN},
+    "shrunk": {"modules_to_save": TABLES, "resize": 410},
+    "rows": {"trainable_token_indices": [21, 30]},
+    "added_rows": {"trainable_token_indices": [GROWN - 1, 21], "resize": GROWN},
+}
+
+
+def prompt_of(length, seed=0, vocab=400):
+    return random.Random(seed).choices(range(20, vocab), k=length)
+
+
+def job_for(folder, prompt, tokens=6):
+    return Job(prompt, tokens, folder and FolderAdapter(folder), top_logprobs=1, score_from=1)
+
+
+def largest_error(model, job, result):
+    assert result.ends[0].error is None
+    wanted = torch.tensor(tiny.chosen_logprobs(model, job.prompt + result.ids))
+    return (torch.tensor(result.logprobs) - wanted).abs().max().item()
+
+
+@pytest.fixture(scope="module")
+def variants(bases, tmp_path_factory):
+    made = {}
+
+    def of(architecture, names):
+        for name in names:
+            if (architecture, name) not in made:
+                folder = tmp_path_factory.mktemp(name)
+                made[architecture, name] = tiny.make_adapter(bases(architecture), folder, len(made), **VARIANTS[name])
+        return {name: made[architecture, name] for name in names}
+
+    return of
+
+
+@pytest.mark.parametrize("path", EVERY_PATH)
+@pytest.mark.parametrize("architecture", ["llama", "mistral", "qwen2", "qwen3"])
+def test_prefill_and_decode_equal_peft_alone_and_in_a_mixed_batch(bases, variants, architecture, path):
+    base, folders = bases(architecture), [*variants(architecture, ["plain", "rslora"]).values(), None]
+    models = [tiny.reference(base, folder) for folder in folders]
+    cases = [(index % 3, length) for index, length in enumerate([1, 15, 16, 17, 129, 513, 17, 16, 15])]
+    jobs = [job_for(folders[which], prompt_of(length, length)) for which, length in cases]
+    with real_engine(base, step_tokens=100, **path) as engine:
+        together = run_all(engine, jobs)
+        assert path["runner"] == "stock" or engine.stats().step_sequences > 2 * engine.stats().steps
+        alone = [run_all(engine, [job])[0] for job in jobs]
+    for results in (together, alone):
+        for (which, _), job, result in zip(cases, jobs, results, strict=True):
+            assert largest_error(models[which], job, result) < 1e-3
+    assert largest_error(models[2], jobs[3], alone[3]) > 0.1, "the adapter must differ from the base"
+
+
+@pytest.mark.parametrize("path", [*EVERY_PATH, *CPU_DEFAULTS])
+@pytest.mark.parametrize("quant", ["none", "nf4"])
+@pytest.mark.parametrize("architecture", ["qwen2", "llama"], ids=["tied", "untied"])
+def test_every_variant_in_one_batch_equals_peft(bases, variants, architecture, quant, path):
+    base, folders = bases(architecture), variants(architecture, VARIANTS) | {"base": None}
+    sizes = {name: VARIANTS.get(name, {}).get("resize") for name in folders}
+    jobs = {name: job_for(f, [*prompt_of(9), 21, 30, (sizes[name] or 400) - 1]) for name, f in folders.items()}
+    with real_engine(base, quant=quant, **path) as engine:
+        results = dict(zip(jobs, run_all(engine, list(jobs.values())), strict=True))
+    errors = {}
+    for name, folder in folders.items():
+        model = tiny.reference(base, folder, quant, sizes[name], path.get("device", "cpu"))
+        errors[name] = largest_error(model, jobs[name], results[name])
+    tolerance = 0.02 if path.get("dtype") == "auto" else 1e-3
+    assert {name: error for name, error in errors.items() if not error < tolerance} == {}
+
+
+@pytest.mark.parametrize("path", PATHS)
+def test_no_other_model_can_emit_an_adapters_added_tokens(bases, variants, path):
+    grown, plain = variants("qwen2", ["added_tokens", "plain"]).values()
+    hot = [
+        Job(prompt_of(4), 300, folder and FolderAdapter(folder), Sampling(temperature=50, seed=seed))
+        for folder in (grown, plain, None)
+        for seed in range(3)
+    ]
+    with real_engine(bases("qwen2"), **path) as engine:
+        highest = [max(result.ids) for result in run_all(engine, hot)]
+    assert max(highest[:3]) >= tiny.VOCAB > max(highest[3:])
+
+
+@pytest.mark.parametrize("path", PATHS)
+@pytest.mark.parametrize("temperature", [0, 0.3])
+def test_speculation_and_the_prefix_cache_change_no_token(base, adapters, path, temperature):
+    bias = dict.fromkeys(range(30, 33), 8.0)  # a small alphabet repeats itself
+    sampling = Sampling(temperature, seed=5, logit_bias=bias, frequency_penalty=0.01, repetition_penalty=1.01)
+    job = Job(prompt_of(70), 120, FolderAdapter(adapters[0]), sampling, top_logprobs=0)
+    with real_engine(base, speculation=False, prefix_cache=False, **path) as engine:
+        (plain,) = run_all(engine, [job])
+    with real_engine(base, **path) as engine:
+        fast = run_all(engine, [job]) + run_all(engine, [job])
+    stats = engine.stats()
+    assert stats.drafted_tokens > stats.accepted_tokens > 0 and stats.cached_tokens == 64
+    for result in fast:
+        assert result.ids == plain.ids
+        assert result.logprobs == pytest.approx(plain.logprobs, abs=1e-3)
+
+
+@pytest.mark.parametrize("instructions", [pytest.param(name, marks=needs_kernel(name)) for name in ("avx512", "avx2")])
+def test_the_native_kernel_gives_a_row_the_same_bits_in_any_batch_on_any_threads(
+    base, adapters, instructions, monkeypatch
+):
+    jobs = [job_for(adapters[index % 3], prompt_of(10 + 39 * index, index)) for index in range(14)]
+    with real_engine(base, quant="nf4", dtype="auto", runner="packed", cpu_kernel=instructions) as engine:
+        monkeypatch.setattr(torch, "get_num_threads", lambda: 3)
+        together = run_all(engine, jobs)
+        monkeypatch.setattr(torch, "get_num_threads", lambda: 1)
+        assert [run_all(engine, [job])[0].logprobs for job in jobs] == [result.logprobs for result in together]
+
+
+@pytest.mark.parametrize("architecture", ["windowed", "gemma2", "phi3", "gpt2", "gpt_oss", "qwen3_5", "bitnet"])
+@torch.compiler.set_stance("force_eager")  # BitNet's layers would each be compiled
+def test_the_stock_runner_serves_what_the_packed_one_declines(bases, tmp_path, architecture):
+    base = bases(architecture)
+    folders = [tiny.make_adapter(base, tmp_path / "plain", target_modules="all-linear"), None]
+    if architecture in ("gemma2", "gpt2"):
+        targets = ["embed_tokens", "q_proj"] if architecture == "gemma2" else ["c_attn", "c_fc"]
+        folders.append(tiny.make_adapter(base, tmp_path / "dora", target_modules=targets, use_dora=True))
+    jobs = [job_for(folder, prompt_of(40)) for folder in folders]
+    with real_engine(base, step_tokens=32) as engine:
+        assert engine.info.runner == "stock"
+        results = run_all(engine, jobs)
+    tolerance = 0.1 if architecture == "bitnet" else 1e-3  # rounding activations to 8 bits magnifies the last place
+    for folder, job, result in zip(folders, jobs, results, strict=True):
+        assert largest_error(tiny.reference(base, folder), job, result) < tolerance
+    assert largest_error(tiny.reference(base), jobs[0], results[0]) > 0.5
+
+
+def test_a_base_with_some_projections_left_dense_is_served(base, adapters, tmp_path):
+    """As Unsloth's dynamic 4-bit repositories are, and stored already quantized."""
+    config = tiny.reference(base, quant="nf4").config.quantization_config
+    config.llm_int8_skip_modules = ["lm_head", "model.layers.0.self_attn.k_proj", "model.layers.1.mlp"]
+    tiny.AutoModelForCausalLM.from_pretrained(base, quantization_config=config, device_map="cpu").save_pretrained(
+        tmp_path
+    )
+    model, job = tiny.reference(str(tmp_path), adapters[0]), job_for(adapters[0], prompt_of(20))
+    for cpu_kernel in ("torch", "auto"):
+        with real_engine(str(tmp_path), quant="nf4", runner="packed", cpu_kernel=cpu_kernel) as engine:
+            assert largest_error(model, job, run_all(engine, [job])[0]) < 1e-3
+    with pytest.raises(StartupError, match="stored in 4 bits"), real_engine(str(tmp_path), quant="none"):
+        pass
+
+
+def test_a_planted_bug_fails_the_self_check_and_the_stock_runner_takes_over(base, adapters, monkeypatch, caplog):
+    monkeypatch.setattr(bank.Bank, "foreign_ranks", lambda self, slots: (slots * 0 + 1)[:, None, None] != self._owner)
+    job = job_for(adapters[0], prompt_of(20))
+    with caplog.at_level(logging.WARNING), real_engine(base, cpu_kernel="torch", quant="nf4") as engine:
+        assert engine.info.runner == "stock"
+        assert largest_error(tiny.reference(base, adapters[0], "nf4"), job, run_all(engine, [job])[0]) < 1e-3
+    assert "FAILED its self-check (in a mixed batch" in caplog.text
+
+
+def test_with_no_compiler_the_hub_says_so_and_serves_with_torch(base, monkeypatch, tmp_path, caplog):
+    monkeypatch.setenv("CC", str(tmp_path / "no-such-compiler"))
+    monkeypatch.setenv("XDG_CACHE_HOME", str(tmp_path))
+    kernel.load_kernel.cache_clear()
+    with real_engine(base) as engine:
+        assert engine.info.runner == "packed (torch)"
+    assert "without the faster CPU kernel" in caplog.text
+
+
+def test_a_kernel_that_the_cpu_lacks_is_refused_not_run(base, monkeypatch):
+    monkeypatch.setattr(torch.backends.cpu, "get_cpu_capability", lambda: "DEFAULT")
+    with pytest.raises(StartupError, match="avx512 cannot be used"), real_engine(base, cpu_kernel="avx512"):
+        pass
+
+
+def test_a_static_step_traces_as_one_graph_and_a_failed_capture_falls_back(base, adapters, monkeypatch, caplog):
+    runners, job = [], job_for(adapters[0], prompt_of(3))
+
+    def adjust(runner):
+        runner.decoder.use_static_steps()
+        runners.append(runner)
+
+    def refuse(self, pool):
+        raise RuntimeError("operation not permitted when stream is capturing")
+
+    with real_engine(base, adjust, cpu_kernel="torch", quant="nf4") as engine:
+        (before,) = run_all(engine, [job])
+        step = runners[0].decoder.static.steps[1, 256, False]
+        with torch.no_grad():
+            torch.testing.assert_close(torch.compile(step.compute, fullgraph=True, backend="eager")(), step.compute())
+        monkeypatch.setattr(StaticStep, "__call__", refuse)
+        assert run_all(engine, [job])[0].logprobs == pytest.approx(before.logprobs, abs=1e-4)
+    assert "run eagerly from here on" in caplog.text
+
+
+def test_weights_repacked_for_the_vector_kernel_still_give_dora_the_true_base(bases, variants, monkeypatch):
+    """Where the CPU lacks that kernel, its arithmetic is stood in for by undoing the repacking."""
+    functional = weights.bnb.functional
+    if not functional.has_avx512bf16():
+        monkeypatch.setattr(functional, "has_avx512bf16", lambda: True)
+
+        def gemv(x, codes, out, state):
+            twin = functional.QuantState(state.absmax, state.shape, state.code, 64, "nf4", state.dtype)
+            vars(twin).update(vars(state))
+            return x @ functional.dequantize_4bit(*functional._convert_weight_packed_for_cpu_inverse(codes, twin)).T
+
+        monkeypatch.setattr(functional, "gemv_4bit", gemv)
+    base, folder, runners = bases("llama"), variants("llama", ["dora"])["dora"], []
+    job = job_for(folder, prompt_of(30))
+    with real_engine(base, runners.append, quant="nf4", dtype="bfloat16", runner="packed") as engine:
+        (result,) = run_all(engine, [job])
+    model, fused = tiny.reference(base, folder, "nf4", dtype=torch.bfloat16), runners[0].decoder._layers[0].groups[0]
+    true_weight = weights.dense(weights.weight_of(model.base_model.model.model.layers[0].self_attn.k_proj.base_layer))
+    assert fused._linears[0]._repacked
+    torch.testing.assert_close(fused.dense(1), true_weight, rtol=0.02, atol=1e-3)
+    assert largest_error(model, job, result) < 0.5  # the tolerance for bfloat16 throughout
+
+
+@pytest.fixture(scope="module")
+def smol_adapters(tmp_path_factory):
+    options = [{"r": 16, "lora_alpha": 32}, {"r": 8, "use_rslora": True}]
+    return [tiny.make_adapter(tiny.SMOL, tmp_path_factory.mktemp("smol"), strength=0.05, **one) for one in options]
+
+
+@functools.lru_cache(1)
+def smol_reference(quant, device, dtype):
+    return tiny.reference(tiny.SMOL, None, quant, device=device, dtype=dtype)
+
+
+@pytest.mark.parametrize(
+    ("options", "tolerance"),
+    [
+        pytest.param({}, 1e-3, id="float32"),
+        pytest.param({"dtype": "bfloat16"}, 0.5, id="bfloat16"),
+        pytest.param({"dtype": "float16"}, 0.1, id="float16"),
+        pytest.param({"quant": "nf4", "cpu_kernel": "torch"}, 1e-3, id="nf4-torch"),
+        pytest.param({"quant": "nf4", "dtype": "auto"}, 0.05, id="nf4-default", marks=needs_kernel("auto")),
+        pytest.param({"device": "cuda"}, 1e-3, id="cuda-float32", marks=cuda),
+        pytest.param({"device": "cuda", "quant": "nf4", "dtype": "auto"}, 0.5, id="cuda-default", marks=cuda),
+    ],
+)
+def test_smollm2_equals_peft(smol_adapters, options, tolerance):
+    encode = tiny.PreTrainedTokenizerFast.from_pretrained(tiny.SMOL).encode
+    prompt = encode("The captain looked at the dry pitch, thought about the last three overs, and decided that")
+    folders = [*smol_adapters, None]
+    jobs = [job_for(folder, prompt, 8) for folder in folders]
+    with real_engine(tiny.SMOL, runner="packed", max_seq=512, **options) as engine:
+        mixed, alone = run_all(engine, jobs), run_all(engine, [dataclasses.replace(jobs[0], use_cache=False)])
+    dtype = getattr(torch, engine.info.dtype)
+    plain = smol_reference(engine.info.quant, engine.info.device, dtype)
+    models = [tiny.with_adapter(copy.deepcopy(plain), folder) for folder in folders]
+    errors = [largest_error(*case) for case in zip([*models, models[0]], [*jobs, jobs[0]], mixed + alone, strict=True)]
+    from_base = largest_error(models[2], jobs[0], mixed[0])
+    print(f"largest difference from PEFT: {max(errors):.2g}; from the base: {from_base:.2g}")
+    assert max(errors) < tolerance
+    assert from_base > max(2 * tolerance, 0.5)
