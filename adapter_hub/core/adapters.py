@@ -63,6 +63,9 @@ class AdapterHandle(Protocol):
     @property
     def size(self) -> int: ...
 
+    @property
+    def manifest(self) -> Manifest: ...
+
     def read(self) -> AdapterData: ...
 
 

@@ -3,7 +3,7 @@
 from dataclasses import dataclass, field
 from typing import Any, Protocol
 
-from adapter_hub.core.adapters import AdapterData, BaseInfo
+from adapter_hub.core.adapters import AdapterData, BaseInfo, Manifest
 from adapter_hub.core.jobs import Job, Token
 
 BLOCK = 16  # tokens in a KV block
@@ -59,19 +59,29 @@ class Outcome:
 
 @dataclass(frozen=True)
 class Capacity:
-    seats: int
+    max_sequences: int
     step_tokens: int
     blocks: int
     block_bytes: int
     shares_blocks: bool
     draft_rows: int  # a step may grow to this many rows with guessed tokens
 
+    @property
+    def seats(self) -> int:
+        return self.max_sequences
+
 
 class Runner(Protocol):
-    """Only `stage` may be called off the device thread. Any method may raise `OutOfMemory`."""
+    """Only `stage` may be called off the device thread. Any method may raise `OutOfMemory` or `DeviceLost`."""
 
-    info: BaseInfo
-    capacity: Capacity
+    @property
+    def info(self) -> BaseInfo: ...
+
+    @property
+    def capacity(self) -> Capacity: ...
+
+    def footprint(self, manifest: Manifest) -> int:
+        """The bytes that an adapter should hold once installed, from its shapes alone."""
 
     def stage(self, data: AdapterData) -> Any:
         """Do the part of loading an adapter that needs no device."""

@@ -33,6 +33,10 @@ class FolderAdapter:
     def digest(self):
         return str(self.folder)
 
+    @property
+    def manifest(self):
+        return self.read().manifest
+
     def read(self):
         config = json.dumps(json.loads((self.folder / "adapter_config.json").read_text())).encode()
         return parse_adapter(config, bytearray((self.folder / "adapter_model.safetensors").read_bytes()))

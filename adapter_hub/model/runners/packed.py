@@ -7,8 +7,9 @@ from typing import Any, Protocol
 import torch
 from torch import Tensor
 
-from adapter_hub.core.adapters import AdapterData, BaseInfo
+from adapter_hub.core.adapters import AdapterData, BaseInfo, Manifest
 from adapter_hub.core.steps import Capacity, Chunk, Outcome
+from adapter_hub.model.adapters.footprint import footprint
 from adapter_hub.model.adapters.lora import AdapterWeights, Lora, TableEdits, read_adapter
 from adapter_hub.model.adapters.tables import Embedding, Head
 from adapter_hub.model.kernels.attention import upload
@@ -51,6 +52,9 @@ class PackedRunner:
         self._table = table
         self._embeddings: dict[str | None, Embedding] = {}
         self._heads: dict[str | None, Head] = {}
+
+    def footprint(self, manifest: Manifest) -> int:
+        return footprint(manifest, self.info, self.decoder.storage.itemsize, self._table.dtype.itemsize)
 
     def stage(self, data: AdapterData) -> tuple[Any, TableEdits, TableEdits]:
         return self.stage_weights(read_adapter(data, self.info))

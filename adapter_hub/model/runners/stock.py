@@ -8,8 +8,9 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from adapter_hub.core.adapters import AdapterData, BaseInfo
+from adapter_hub.core.adapters import AdapterData, BaseInfo, Manifest
 from adapter_hub.core.steps import Capacity, Chunk, Outcome
+from adapter_hub.model.adapters.footprint import footprint
 from adapter_hub.model.adapters.lora import AdapterWeights, AppliedLora, read_adapter
 from adapter_hub.model.adapters.tables import Embedding, Head
 from adapter_hub.model.kernels.attention import upload
@@ -49,6 +50,9 @@ class StockRunner:
         self._can_skip_logits = "logits_to_keep" in arguments
         self._patches: dict[str | None, dict[nn.Module, Patch]] = {None: {}}
         self._caches: dict[int, Any] = {}
+
+    def footprint(self, manifest: Manifest) -> int:
+        return footprint(manifest, self.info, 4, self._table.dtype.itemsize)
 
     def stage(self, data: AdapterData) -> AdapterWeights:
         return read_adapter(data, self.info)
