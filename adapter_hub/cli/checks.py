@@ -18,12 +18,12 @@ if TYPE_CHECKING:
 def _explain(staged: "Staged", renderer: "Renderer") -> dict[str, Any]:
     import msgspec
 
-    from adapter_hub.folders.search import FORMAT_FILES
+    from adapter_hub.folders.search import is_format_file
     from adapter_hub.text.templates import find_templates
     from adapter_hub.text.traits import find_traits
     from adapter_hub.text.vocabulary import VOCABULARY_FILES, named_tokens_in
 
-    files = {name: (staged.folder / name).read_bytes() for name in staged.blobs if name in FORMAT_FILES}
+    files = {name: (staged.folder / name).read_bytes() for name in staged.blobs if is_format_file(name)}
     named, templates = named_tokens_in(files), find_templates(files)
     traits = find_traits(renderer, templates, named) if templates else None
     return msgspec.to_builtins(staged.facts) | {

@@ -22,6 +22,7 @@ class SamplingOptions(Struct, kw_only=True):
     presence_penalty: Annotated[float, Meta(ge=-2, le=2)] | None = None
     frequency_penalty: Annotated[float, Meta(ge=-2, le=2)] | None = None
     repetition_penalty: Annotated[float, Meta(ge=0.01, le=100)] | None = None
+    temperature_last: bool | None = None  # truncate first, as llama-server does
 
     def chosen(self) -> dict[str, Any]:
         values = {name: getattr(self, name) for name in SamplingOptions.__struct_fields__}
@@ -33,6 +34,7 @@ class ModelSettings(SamplingOptions, kw_only=True, forbid_unknown_fields=True):
     prefill: str | None = None
     system: str | None = None
     strip: bool = False
+    continue_final_message: bool = False  # the default for a chat that ends in an assistant turn
     chat_template: str | None = None
     end_tokens: list[str] = []
     stop: list[Annotated[str, Meta(min_length=1)]] = []

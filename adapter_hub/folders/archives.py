@@ -9,7 +9,7 @@ from pathlib import Path, PurePosixPath
 from typing import IO
 
 from adapter_hub.errors import AdapterRefused, TooLarge
-from adapter_hub.folders.search import WANTED_FILES
+from adapter_hub.folders.search import is_wanted
 from adapter_hub.settings import MAX_ARCHIVE_FILES, MIB
 
 _MAX_RATIO = 100  # weights barely compress, and text by about ten
@@ -79,7 +79,7 @@ def unpack(archive: Path, root: Path, limit: int) -> None:
                 continue
             path = place(root, name)
             with path.open("wb") as file:  # other files stay empty: their names explain what this is instead
-                if path.name not in WANTED_FILES:
+                if not is_wanted(path):
                     continue
                 if content is None:
                     raise AdapterRefused(f"{name} is a link. Pack the file itself (tar -h, or zip without -y).")

@@ -31,6 +31,7 @@ def _plain_key(key: str, base: BaseInfo) -> str:
 def export(files: dict[str, bytes], base: BaseInfo | None, target: Path) -> None:
     """Files stay byte for byte as they were stored, unless PEFT would skip some of their tensors."""
     for name, content in files.items():
+        (target / name).parent.mkdir(exist_ok=True)
         (target / name).write_bytes(content)
     if base is None:
         return

@@ -42,13 +42,12 @@ def _write_json(path: Path, value: dict[str, Any], sort: bool = False) -> None:
 
 
 def _copy_format_files(candidate: Candidate, target: Path, permit: Callable[[Path], object]) -> None:
-    has_tokenizer = any((candidate.folder / name).is_file() for name in ("tokenizer_config.json", "tokenizer.json"))
-    for name in search.FORMAT_FILES:
-        path = candidate.folder / name
-        if candidate.run and not path.is_file() and (not has_tokenizer or name == "decision_config.json"):
-            path = candidate.run / name
-        if not path.is_file():
-            continue
+    files = search.format_files_in(candidate.folder)
+    inherited = search.format_files_in(candidate.run) if candidate.run else {}
+    if files.keys() & {"tokenizer_config.json", "tokenizer.json"}:
+        inherited = {name: path for name, path in inherited.items() if name == "decision_config.json"}
+    for name, path in (inherited | files).items():
+        (target / name).parent.mkdir(exist_ok=True)
         permit(path)
         if name in _COPIED_AS_IS:
             search.refuse_lfs_pointer(path)
@@ -78,6 +77,7 @@ def stage(candidate: Candidate, target: Path, permit: Callable[[Path], object] =
         config["target_modules"].sort()  # PEFT writes a set, in a different order each time
     _write_json(target / CONFIG, config, sort=True)
     _copy_format_files(candidate, target, permit)
-    blobs = {path.name: hash_file(path) for path in sorted(target.iterdir())}
+    names = sorted([CONFIG, WEIGHTS, *search.format_files_in(target)])
+    blobs = {name: hash_file(target / name) for name in names}
     digest = blake3("".join(f"{blob}  {name}\n" for name, blob in blobs.items()).encode()).hexdigest()
     return Staged(target, digest, blobs, layout_of(manifest), facts, candidate.step)

@@ -35,7 +35,7 @@ class Repository:
                 self._download(name)
             else:  # an empty pickle counts as finished weights until the choice is made
                 stand_in = name.with_name(_PLACEHOLDER) if name.name in _WEIGHTS else name
-                if name.name not in search.FORMAT_FILES and not (self._root / stand_in).exists():
+                if (name.name in _WEIGHTS or not search.is_wanted(name)) and not (self._root / stand_in).exists():
                     place(self._root, str(stand_in)).touch()
         candidates, warnings = search.find_adapters(self._root / subfolder, which)
         for candidate in candidates:
@@ -43,7 +43,13 @@ class Repository:
             (candidate.folder / _PLACEHOLDER).unlink(missing_ok=True)
             weights = [folder / name for name in _WEIGHTS if str(folder / name) in self._sizes]
             beside = [folder, folder.parent] if candidate.run else [folder]
-            for name in weights[:1] + [home / name for home in beside for name in search.FORMAT_FILES]:
+            formats = [
+                name
+                for name in map(PurePosixPath, self._sizes)
+                for home in beside
+                if name.is_relative_to(home) and search.is_format_file(str(name.relative_to(home)))
+            ]
+            for name in weights[:1] + formats:
                 self._download(name)
         return candidates, warnings
 

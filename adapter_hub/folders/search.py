@@ -4,7 +4,7 @@ import os
 import re
 from contextlib import suppress
 from dataclasses import dataclass
-from pathlib import Path
+from pathlib import Path, PurePath
 from typing import Any, Literal
 
 from adapter_hub.core.files import decode_text, parse_json
@@ -17,16 +17,19 @@ PICKLED_WEIGHTS = "adapter_model.bin"
 MLX_WEIGHTS = "adapters.safetensors"
 TRAINER_STATE = "trainer_state.json"
 FORMAT_FILES = (
-    *(
-        "tokenizer.json",
-        "tokenizer_config.json",
-        "tokenizer.model",
-        "special_tokens_map.json",
-        "added_tokens.json",
-    ),
-    *("vocab.json", "merges.txt", "chat_template.jinja", "chat_template.json"),
-    *("generation_config.json", "decision_config.json"),
+    "tokenizer.json",
+    "tokenizer_config.json",
+    "tokenizer.model",
+    "special_tokens_map.json",
+    "added_tokens.json",
+    "vocab.json",
+    "merges.txt",
+    "chat_template.jinja",
+    "chat_template.json",
+    "generation_config.json",
+    "decision_config.json",
 )
+NAMED_TEMPLATES = "additional_chat_templates"
 WANTED_FILES = (CONFIG, WEIGHTS, PICKLED_WEIGHTS, MLX_WEIGHTS, TRAINER_STATE, *FORMAT_FILES)
 
 MAX_TEXT_BYTES = 128 << 20
@@ -41,6 +44,21 @@ class Candidate:
     folder: Path
     step: int | None = None
     run: Path | None = None  # trainers often save the tokenizer here alone
+
+
+def is_format_file(name: str) -> bool:
+    """`name` is relative to the adapter's folder, with forward slashes."""
+    return name in FORMAT_FILES or bool(re.fullmatch(rf"{NAMED_TEMPLATES}/[^/]+\.jinja", name))
+
+
+def is_wanted(path: PurePath) -> bool:
+    """Whether the content of a file anywhere in a source may be needed."""
+    return path.name in WANTED_FILES or is_format_file(f"{path.parent.name}/{path.name}")
+
+
+def format_files_in(folder: Path) -> dict[str, Path]:
+    paths = [folder / name for name in FORMAT_FILES] + sorted((folder / NAMED_TEMPLATES).glob("[!.]*.jinja"))
+    return {path.relative_to(folder).as_posix(): path for path in paths if path.is_file()}
 
 
 def read_text(path: Path) -> str:

@@ -9,7 +9,7 @@ from multipart import MultipartError, MultipartSegment, PushMultipartParser, par
 
 from adapter_hub.errors import BadRequest, TooLarge
 from adapter_hub.folders.archives import place
-from adapter_hub.folders.search import WANTED_FILES
+from adapter_hub.folders.search import is_wanted
 from adapter_hub.settings import MAX_ARCHIVE_FILES, MIB
 
 _SNIFFED = 512
@@ -71,7 +71,7 @@ class _Form:
                 return
             self.files.append(path := place(self._root, part.filename or ""))
             path.touch()
-            self.file = path.open("wb") if path.name in WANTED_FILES or path.suffix in _ARCHIVE_SUFFIXES else None
+            self.file = path.open("wb") if is_wanted(path) or path.suffix in _ARCHIVE_SUFFIXES else None
         elif part is None:
             if self.file:
                 self.file.close()
