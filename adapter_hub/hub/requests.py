@@ -12,6 +12,7 @@ from adapter_hub.errors import BadRequest, ContextExceeded, LimitExceeded
 from adapter_hub.hub.models import Model
 from adapter_hub.settings import MAX_CHOICES, MAX_STOP_LENGTH, MAX_STOPS
 from adapter_hub.text.chat import Chat
+from adapter_hub.text.constraints import StructuredOutput
 from adapter_hub.text.grammar import grammar_for
 from adapter_hub.text.prompts import Prompt
 from adapter_hub.text.replies import HarmonyParser, ReplyParser, TagParser
@@ -36,6 +37,12 @@ class Request:
     score_from: int | None = None
     use_cache: bool = True
     background: bool = False
+    structured_output: StructuredOutput | None = None
+    min_tokens: int = 0
+    stop_token_ids: Sequence[int] = ()
+    skip_special_tokens: bool | None = None  # None hides the base's special tokens, and shows an adapter's own
+    include_stop: bool = False  # keep the stop string or stop token in the text
+    temperature_last: bool | None = None  # None follows the model's setting
 
 
 @dataclass(frozen=True)

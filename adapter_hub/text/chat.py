@@ -22,6 +22,7 @@ class Message:
     calls: list[ToolCall] = field(default_factory=list)
     call_id: str | None = None
     name: str | None = None
+    parts: tuple[str, ...] = ()  # the texts that `content` joins, where the client sent a list
 
 
 @dataclass(frozen=True)
@@ -49,12 +50,16 @@ class Chat:
     thinking: bool | None = None  # None follows the model's policy
     answer_at_once: bool = False  # as `thinking=False`, but adds no block to a template that has none
     template_variables: dict[str, Any] = field(default_factory=dict)
+    allowed_tools: frozenset[str] | None = None  # the prompt lists all tools, and only these may be called
+    continue_final_message: bool | None = None  # None follows the model's setting
+    add_generation_prompt: bool | None = None  # None adds one unless the last message is continued
 
     @property
     def callable_tools(self) -> list[Tool]:
         if self.tool_choice == "none":
             return []
-        return [tool for tool in self.tools if self.forced_tool in (None, tool.name)]
+        allowed = {self.forced_tool} if self.forced_tool else self.allowed_tools
+        return [tool for tool in self.tools if allowed is None or tool.name in allowed]
 
     def __post_init__(self) -> None:
         if self.tool_choice == "required" and not self.callable_tools:
