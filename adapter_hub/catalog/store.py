@@ -8,6 +8,7 @@ import uuid
 import weakref
 from collections.abc import Collection, Iterator
 from contextlib import contextmanager, suppress
+from functools import cached_property
 from pathlib import Path
 
 import numpy as np
@@ -15,7 +16,7 @@ from blake3 import blake3
 from filelock import FileLock, Timeout
 
 from adapter_hub.core.adapters import AdapterData, Manifest
-from adapter_hub.errors import AdapterDamaged
+from adapter_hub.errors import AdapterDamaged, AdapterRefused
 from adapter_hub.folders.intake import hash_file
 from adapter_hub.folders.manifest import read_manifest
 from adapter_hub.folders.search import CONFIG, WEIGHTS
@@ -75,12 +76,23 @@ class StoredAdapter:
         weakref.finalize(self, self._file.close)
         self.size = os.fstat(self._file.fileno()).st_size
 
-    def read_weights(self) -> np.ndarray:
+    def _map(self) -> mmap.mmap:
         """Mapped, since filling fresh memory with a copy can take longer than the rest of a load."""
         try:
-            mapped = mmap.mmap(self._file.fileno(), 0, access=mmap.ACCESS_COPY)  # torch wants it writable
+            return mmap.mmap(self._file.fileno(), 0, access=mmap.ACCESS_COPY)  # torch wants it writable
         except ValueError:
             raise _damaged(WEIGHTS, self.blob, "is empty") from None
+
+    @cached_property
+    def manifest(self) -> Manifest:
+        """From the config and the weights' header alone, so it costs no pass over the weights."""
+        try:
+            return parse_adapter(self.config, np.frombuffer(self._map(), np.uint8)).manifest
+        except AdapterRefused as error:
+            raise _damaged(WEIGHTS, self.blob, "no longer has a valid header") from error
+
+    def read_weights(self) -> np.ndarray:
+        mapped = self._map()
         if blake3(mapped).hexdigest() != self.blob:
             raise _damaged(WEIGHTS, self.blob, "no longer matches its digest")
         return np.frombuffer(mapped, np.uint8)
