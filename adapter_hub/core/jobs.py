@@ -51,6 +51,7 @@ class Job:
     use_cache: bool = True
     background: bool = False
     cache_salt: bytes = b""  # whatever shapes the keys and values besides the weights and the token ids
+    request: str | None = None  # jobs that name the same request share one request's part of the batch
 
     @property
     def digest(self) -> str | None:

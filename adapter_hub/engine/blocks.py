@@ -2,7 +2,8 @@
 
 from collections import Counter, OrderedDict
 
-BlockKey = tuple[str | None, bytes]  # the adapter's digest, and a hash of every token up to the block's end
+# The weights' digest, and a hash of the cache salt and every token up to the block's end.
+BlockKey = tuple[str | None, bytes]
 
 
 class BlockPool:
@@ -37,6 +38,9 @@ class BlockPool:
             del self._block_of[self._key_of.pop(block)]
         self._users[block] = 1
         return block
+
+    def find(self, key: BlockKey) -> int | None:
+        return self._block_of.get(key)
 
     def share(self, key: BlockKey) -> int | None:
         block = self._block_of.get(key)

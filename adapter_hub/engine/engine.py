@@ -16,7 +16,7 @@ from adapter_hub.core.steps import Runner
 from adapter_hub.engine.residency import Residency
 from adapter_hub.engine.scheduler import Scheduler
 from adapter_hub.engine.sequence import Sequence
-from adapter_hub.errors import HubError, Unavailable
+from adapter_hub.errors import DeviceLost, Unavailable
 
 log = logging.getLogger(__name__)
 Command = Callable[[], None]
@@ -29,8 +29,9 @@ class Engine:
         """Starts loading at once; `ready` tells when that has ended."""
         self.ready: Future[None] = Future()
         self.failure: str | None = None
+        self._failure_kind = Unavailable
         self._inbox: queue.SimpleQueue[Sequence | Command] = queue.SimpleQueue()
-        self._door = threading.Lock()  # nothing enters the inbox once the last call has emptied it
+        self._inbox_lock = threading.Lock()  # no job enters once the inbox was emptied for good
         self._keys = itertools.count()
         self._stats = EngineStats()
         self._closing = False
@@ -41,10 +42,10 @@ class Engine:
 
     def submit(self, job: Job, sink: Sink) -> Cancel:
         key = next(self._keys)
-        with self._door:
+        with self._inbox_lock:
             if self.failure:
-                raise Unavailable(self.failure)
-            self._inbox.put(Sequence(key, job, sink, list(job.prompt)))
+                raise self._failure_kind(self.failure)
+            self._inbox.put(Sequence(key, job, sink))
         return lambda: self._inbox.put(lambda: self._cancel(key))
 
     def pin(self, adapters: Many[AdapterHandle]) -> None:
@@ -66,23 +67,28 @@ class Engine:
         self._inbox.put(lambda: None)
 
     def _cancel(self, key: int) -> None:
-        if sequence := self._scheduler.sequences.get(key):
-            self._scheduler.end(sequence, Progress(finish="cancelled"))
+        batch = self._scheduler.batch
+        if sequence := batch.sequences.get(key):
+            batch.end(sequence, Progress(finish="cancelled"))
 
     def _pin(self, adapters: Many[AdapterHandle]) -> None:
-        residency = self._scheduler.residency
+        residency, in_use = self._scheduler.residency, self._scheduler.batch.digests
         residency.pinned = frozenset(adapter.digest for adapter in adapters)
         for adapter in adapters:
             try:
-                residency.claim(adapter, {sequence.job.digest for sequence in self._scheduler.running})
-            except HubError as error:
+                if residency.has_room(adapter, in_use):
+                    residency.claim(adapter, in_use)
+            except DeviceLost:
+                raise
+            except Exception as error:
                 log.warning("The pinned adapter %s is not loaded. %s", adapter.digest[:12], error)
 
     def _forget(self, digest: str) -> None:
-        in_use = {sequence.job.digest for sequence in self._scheduler.sequences.values()}
-        if digest not in in_use | self._scheduler.residency.pinned:
-            self._scheduler.residency.evict(digest)
-            self._scheduler.pool.forget(digest)
+        batch, residency = self._scheduler.batch, self._scheduler.residency
+        in_use = {sequence.job.digest for sequence in batch.sequences.values()}
+        if digest not in in_use | residency.pinned:
+            residency.forget(digest)
+            batch.cache.forget(digest)
 
     def _main(self, open_runner: Callable[[], Runner], adapter_memory: int, max_adapters: int) -> None:
         try:
@@ -90,7 +96,7 @@ class Engine:
         except BaseException as error:
             self.failure = str(error)
             return self.ready.set_exception(error)
-        self.info, self._block_bytes = runner.info, runner.capacity.block_bytes
+        self.info = runner.info
         residency = Residency(runner, adapter_memory, max_adapters, self._reader, self._wake)
         self._scheduler = Scheduler(runner, residency)
         self._publish_stats()
@@ -102,6 +108,9 @@ class Engine:
                 self._read_inbox(wait=not busy)
                 busy = self._scheduler.step()
                 self._publish_stats()
+        except DeviceLost as error:
+            log.critical("The device was lost", exc_info=error)
+            reason, self._failure_kind = error.message, DeviceLost
         except BaseException as error:
             log.critical("The device thread died", exc_info=error)
             reason = f"The device thread died ({error!r}). Restart the hub."
@@ -111,32 +120,30 @@ class Engine:
         while wait or not self._inbox.empty():
             item, wait = self._inbox.get(), False
             if isinstance(item, Sequence):
-                self._scheduler.add(item)
+                self._scheduler.batch.add(item)
             else:
                 item()
 
     def _turn_everyone_away(self, reason: str) -> None:
-        with self._door:
+        with self._inbox_lock:
             self.failure = reason
-        stranded = list(self._scheduler.sequences.values())
+        stranded = list(self._scheduler.batch.sequences.values())
         while not self._inbox.empty():
             if isinstance(item := self._inbox.get(), Sequence):
                 stranded.append(item)
         for sequence in stranded:
-            sequence.sink(Progress(finish="error", error=Unavailable(reason)))
+            sequence.sink(Progress(finish="error", error=self._failure_kind(reason)))
         self._reader.shutdown(wait=False, cancel_futures=True)
         del self._scheduler
 
     def _publish_stats(self) -> None:
-        scheduler, pool = self._scheduler, self._scheduler.pool
+        batch, residency = self._scheduler.batch, self._scheduler.residency
         self._stats = replace(
-            scheduler.stats,
-            running=len(scheduler.running),
-            waiting=len(scheduler.sequences) - len(scheduler.running),
-            adapter_loads=scheduler.residency.loads,
-            adapter_bytes=scheduler.residency.size,
-            resident=scheduler.residency.resident,
-            kv_used_bytes=pool.used * self._block_bytes,
-            kv_cached_bytes=pool.cached * self._block_bytes,
-            kv_total_bytes=pool.size * self._block_bytes,
+            batch.stats,
+            running=len(batch.running),
+            waiting=len(batch.sequences) - len(batch.running),
+            adapter_loads=residency.loads,
+            adapter_bytes=residency.size,
+            resident=residency.resident,
+            **batch.cache.usage(),
         )

@@ -10,6 +10,8 @@ from adapter_hub.core.steps import Runner
 from adapter_hub.errors import LimitExceeded
 from adapter_hub.settings import MIB
 
+InUse = Collection[str | None]
+
 
 class Residency:
     """Files are read on another thread; only installing them happens between steps."""
@@ -17,66 +19,87 @@ class Residency:
     def __init__(self, runner: Runner, budget: int, slots: int, reader: Executor, wake: Callable[[], None]) -> None:
         self._runner, self._budget, self._slots = runner, budget, slots
         self._reader, self._wake = reader, wake
-        self._sizes: OrderedDict[str, int] = OrderedDict()  # least recently used first, reads included
+        self._held: OrderedDict[str, None] = OrderedDict()  # least recently used first, reads included
+        self._sizes: dict[str, int] = {}  # on the device: estimated, or measured once installed
         self._reads: dict[str, Future[Any]] = {}
         self.pinned: frozenset[str] = frozenset()
         self.loads = 0
 
     @property
     def size(self) -> int:
-        return sum(self._sizes.values())
+        return sum(self._sizes[digest] for digest in self._held)
 
     @property
     def resident(self) -> list[str]:
-        return [digest for digest in self._sizes if digest not in self._reads]
+        return [digest for digest in self._held if digest not in self._reads]
 
     def is_ready(self, digest: str | None) -> bool:
-        return digest is None or (digest in self._sizes and digest not in self._reads)
+        return digest is None or (digest in self._held and digest not in self._reads)
 
-    def claim(self, adapter: AdapterHandle, in_use: Collection[str | None]) -> bool:
-        """Make room and start reading, unless the room is held by adapters that are in use."""
-        if adapter.digest in self._sizes:
-            self._sizes.move_to_end(adapter.digest)
+    def has_room(self, adapter: AdapterHandle, in_use: InUse) -> bool:
+        """False while adapters that are in use hold the room. Raises if there never will be any."""
+        digest = adapter.digest
+        if digest in self._held:
             return True
-        pinned = [digest for digest in self._sizes if digest in self.pinned]
-        if not self._fits(adapter, pinned):
+        if digest not in self._sizes:
+            self._sizes[digest] = self._runner.footprint(adapter.manifest)
+        pinned = self._held.keys() & self.pinned
+        if not self._fit({digest, *pinned}):
             raise LimitExceeded(
-                f"This adapter ({adapter.size / MIB:.0f} MiB) does not fit beside the {len(pinned)} pinned ones "
-                f"in --adapter-memory {self._budget / MIB:.0f}MiB and --max-adapters {self._slots}. "
-                "Raise those, or unpin an adapter."
+                f"This adapter ({self._sizes[digest] / MIB:.0f} MiB on the device) does not fit beside "
+                f"the {len(pinned)} pinned ones in --adapter-memory {self._budget / MIB:.0f}MiB and "
+                f"--max-adapters {self._slots}. Raise those, or unpin an adapter."
             )
-        idle = [d for d in self._sizes if d not in in_use and d not in self.pinned and d not in self._reads]
-        if not self._fits(adapter, self._sizes.keys() - idle):
-            return False
-        while not self._fits(adapter, self._sizes):
-            self.evict(idle.pop(0))
-        self._sizes[adapter.digest] = adapter.size
-        self._reads[adapter.digest] = read = self._reader.submit(lambda: self._runner.stage(adapter.read()))
+        return self._fit({digest, *self._held} - set(self._idle(in_use)))
+
+    def claim(self, adapter: AdapterHandle, in_use: InUse) -> None:
+        """Make the room that `has_room` found, and start reading."""
+        digest = adapter.digest
+        if digest in self._held:
+            return self._held.move_to_end(digest)
+        self._held[digest] = None
+        self._evict_until_fit({digest, *in_use})
+        self._reads[digest] = read = self._reader.submit(lambda: self._runner.stage(adapter.read()))
         read.add_done_callback(lambda _: self._wake())
-        return True
 
-    def _fits(self, adapter: AdapterHandle, beside: Collection[str]) -> bool:
-        size = adapter.size + sum(self._sizes[digest] for digest in beside)
-        return len(beside) < self._slots and size <= self._budget
+    def finished_reads(self) -> list[str]:
+        return [digest for digest, read in self._reads.items() if read.done()]
 
-    def install_finished_reads(self) -> dict[str, Exception]:
-        """Returns the adapters that could not be loaded."""
-        failures = {}
-        for digest in [digest for digest, read in self._reads.items() if read.done()]:
-            try:
-                self._sizes[digest] = self._runner.install(digest, self._reads.pop(digest).result())
-                self.loads += 1
-            except Exception as error:
-                self.evict(digest)
-                failures[digest] = error
-        return failures
+    def install(self, digest: str, in_use: InUse) -> bool:
+        """False if it proved larger than its estimate and the room: it must be claimed again."""
+        try:
+            self._sizes[digest] = self._runner.install(digest, self._reads.pop(digest).result())
+        except Exception:
+            self.evict(digest)
+            raise
+        self.loads += 1
+        if not (fits := self._evict_until_fit({digest, *in_use})):
+            self.evict(digest)
+        return fits
 
     def evict(self, digest: str) -> None:
         self._reads.pop(digest, None)
-        if self._sizes.pop(digest, None) is not None:
+        if digest in self._held:
+            del self._held[digest]
             self._runner.evict(digest)
 
-    def evict_idle(self, in_use: Collection[str | None]) -> None:
-        for digest in self.resident:
-            if digest not in in_use and digest not in self.pinned:
-                self.evict(digest)
+    def evict_idle(self, in_use: InUse) -> None:
+        for digest in self._idle(in_use):
+            self.evict(digest)
+
+    def forget(self, digest: str) -> None:
+        self.evict(digest)
+        self._sizes.pop(digest, None)
+
+    def _idle(self, in_use: InUse) -> list[str]:
+        return [digest for digest in self.resident if digest not in in_use and digest not in self.pinned]
+
+    def _fit(self, digests: Collection[str]) -> bool:
+        return len(digests) <= self._slots and sum(self._sizes[digest] for digest in digests) <= self._budget
+
+    def _evict_until_fit(self, in_use: InUse) -> bool:
+        for digest in self._idle(in_use):
+            if self._fit(self._held):
+                break
+            self.evict(digest)
+        return self._fit(self._held)

@@ -1,13 +1,11 @@
 import time
-from array import array
+from collections.abc import Iterable
 from dataclasses import dataclass, field
 
-from blake3 import blake3
-
 from adapter_hub.core.jobs import Constraint, Job, Sink
-from adapter_hub.core.steps import BLOCK
-from adapter_hub.engine.blocks import BlockKey
 from adapter_hub.engine.drafts import Drafter
+
+RequestKey = str | int
 
 
 @dataclass(eq=False)
@@ -17,18 +15,26 @@ class Sequence:
     key: int
     job: Job
     sink: Sink
-    tokens: list[int]
+    request: RequestKey = field(init=False)
+    tokens: list[int] = field(init=False)
     computed: int = 0  # tokens whose keys and values are stored
     scored: int = 0
-    reached: int = 0  # the most that `computed` has been; a pause sets only `computed` back
+    reached: int = 0  # the most that `computed` has been; preemption sets only `computed` back
     cached: int = 0  # prompt tokens that came from the prefix cache
-    blocks: list[int] = field(default_factory=list)
     constraint: Constraint | None = None
     drafter: Drafter = field(default_factory=Drafter)
     arrived: float = field(default_factory=time.perf_counter)
     queued: float = 0.0
     lone_failures: int = 0
-    _block_keys: list[BlockKey] = field(default_factory=list)
+
+    def __post_init__(self) -> None:
+        self.request = self.job.request or self.key
+        self.tokens = self.job.prompt  # a request's samples share it until each writes a token
+
+    def extend(self, ids: Iterable[int]) -> None:
+        if self.tokens is self.job.prompt:
+            self.tokens = self.tokens.copy()
+        self.tokens += ids
 
     @property
     def generated(self) -> int:
@@ -42,16 +48,3 @@ class Sequence:
     def score_from(self) -> int | None:
         start = self.job.score_from
         return None if start is None or start + self.scored >= len(self.job.prompt) else start + self.scored
-
-    def block_key(self, index: int) -> BlockKey:
-        while len(keys := self._block_keys) <= index:
-            tokens = array("I", self.tokens[len(keys) * BLOCK : (len(keys) + 1) * BLOCK]).tobytes()
-            keys.append((self.job.digest, blake3((keys[-1][1] if keys else b"") + tokens).digest()))
-        return self._block_keys[index]
-
-    def next_reusable_key(self) -> BlockKey | None:
-        """The next block's key, if a cached copy would do: a position whose logits are wanted must be computed."""
-        reusable = (self.score_from or len(self.tokens)) - 1
-        if not self.job.use_cache or self.computed % BLOCK or self.computed + BLOCK > reusable:
-            return None
-        return self.block_key(self.computed // BLOCK)

@@ -1,6 +1,8 @@
 """Scheduling, on a runner that has no model and checks every block that it is handed."""
 
 import re
+import threading
+from contextlib import nullcontext
 
 import pytest
 from hypothesis import settings
@@ -8,9 +10,10 @@ from hypothesis import strategies as st
 from hypothesis.stateful import RuleBasedStateMachine, invariant, precondition, rule
 
 from adapter_hub.core.jobs import Job, Progress
+from adapter_hub.core.steps import BLOCK
+from adapter_hub.engine.block_table import BlockTable
 from adapter_hub.engine.engine import Engine
-from adapter_hub.engine.sequence import Sequence
-from adapter_hub.errors import LimitExceeded, OutOfMemory, Unavailable
+from adapter_hub.errors import DeviceLost, LimitExceeded, OutOfMemory, Unavailable
 from tests.support.engines import Collected, run_all
 from tests.support.scripted import Bench, NamedAdapter, ScriptedRunner, alone, job
 
@@ -65,18 +68,17 @@ def test_a_step_too_large_for_memory_is_retried_in_smaller_ones():
     assert [result.ids for result in run(JOBS, fail=fail)[1]] == [alone(one) for one in JOBS]
 
 
-def test_a_full_kv_store_pauses_sequences_and_fails_none():
+def test_a_full_kv_store_preempts_sequences_and_fails_none():
     jobs = [job("a", 10, 100, first=index) for index in range(4)]
     bench, results = run(jobs, blocks=9)
-    assert bench.scheduler.stats.preemptions > 0
+    assert bench.batch.stats.preemptions > 0
     assert [result.ids for result in results] == [alone(one) for one in jobs]
 
 
 def test_one_step_serves_several_adapters_and_prefill_beside_decode():
     bench = Bench()
     bench.submit(job("a", 5, 30))
-    for _ in range(3):
-        bench.scheduler.step()
+    bench.step(3)
     for name in ("b", None):
         bench.submit(job(name, 18, 30))
     bench.drain()
@@ -89,11 +91,34 @@ def test_requests_that_arrive_together_compute_their_prefix_once_but_only_within
     assert sorted(result.ends[0].cached for result in results) == [0, 0, 96, 96]
 
 
-def test_the_planted_bug_of_keying_blocks_by_tokens_alone_is_caught(monkeypatch):
-    real = Sequence.block_key
-    monkeypatch.setattr(Sequence, "block_key", lambda self, index: (None, real(self, index)[1]))
-    with pytest.raises(AssertionError):
-        run(JOBS)
+def run_lookalikes():
+    """Prompts that differ only in their first token, their adapter or their salt, each sent twice."""
+    bench = Bench(ScriptedRunner(blocks=60))
+    for one in [job("a", 70), job("a", 70, first=2), job("b", 70), job("a", 70, cache_salt=b"image")] * 2:
+        bench.submit(one)
+        bench.drain()
+    return [result.ends[0].cached for _, result in bench.submitted]
+
+
+def test_a_block_is_shared_only_when_the_weights_the_salt_and_all_earlier_tokens_are_equal():
+    assert run_lookalikes() == [0] * 4 + [64] * 4
+
+
+@pytest.mark.parametrize("left_out", [None, "digest", "salt", "earlier tokens"])
+def test_a_planted_block_key_that_leaves_one_of_those_out_is_caught(monkeypatch, left_out):
+    def key(table, index):
+        job, tokens = table._sequence.job, table._sequence.tokens
+        parts = {
+            "digest": job.digest,
+            "salt": job.cache_salt,
+            "earlier tokens": tuple(tokens[: index * BLOCK]),
+            "own tokens": (index, *tokens[index * BLOCK : (index + 1) * BLOCK]),
+        }
+        return tuple(part for name, part in parts.items() if name != left_out)
+
+    monkeypatch.setattr(BlockTable, "key", key)
+    with pytest.raises(AssertionError, match="not its own") if left_out else nullcontext():
+        run_lookalikes()
 
 
 def test_a_busy_adapter_does_not_starve_a_cold_one():
@@ -102,21 +127,21 @@ def test_a_busy_adapter_does_not_starve_a_cold_one():
     cold = bench.submit(job("cold"))
     for _ in range(30):
         bench.submit(job("busy"))
-        bench.scheduler.step()
+        bench.step()
         assert len(bench.runner.installed) <= 1
     assert cold.ended.is_set()
     bench.drain()
 
 
 def test_long_and_short_prompts_do_not_starve_each_other():
-    bench = Bench(ScriptedRunner(seats=64, step_tokens=64, blocks=400))
+    bench = Bench(ScriptedRunner(slots=64, step_tokens=64, blocks=400))
     long, short = bench.submit(job(None, 600, 1)), bench.submit(job(None, 8, 1, first=9))
-    bench.scheduler.step()
+    bench.step()
     assert short.ended.is_set() and not long.ended.is_set()
     for index in range(40):
         for _ in range(2):
             bench.submit(job(None, 40, 1, first=100 + index, use_cache=False))
-        bench.scheduler.step()
+        bench.step()
     assert long.ended.is_set()
 
 
@@ -124,8 +149,7 @@ def test_reading_an_adapter_stalls_nobody_else():
     bench = Bench()
     bench.reader.paused = True
     cold, warm = bench.submit(job("cold")), bench.submit(job(None))
-    for _ in range(12):
-        bench.scheduler.step()
+    bench.step(12)
     assert warm.ended.is_set() and not cold.tokens
     bench.drain()
 
@@ -136,20 +160,32 @@ def test_adapters_leave_least_recently_used_first_and_pinned_ones_stay():
     for name in ("pinned", "a", "b", "a", "c"):
         bench.submit(job(name))
         bench.drain()
-    assert bench.runner.installed == {"pinned", "a", "c"}
+    assert bench.runner.installed.keys() == {"pinned", "a", "c"}
     too_large = bench.submit(Job([1], 1, NamedAdapter("huge", 25)))
     bench.drain()
     assert isinstance(too_large.ends[0].error, LimitExceeded)
 
 
-def test_background_work_gives_its_seat_to_an_interactive_request():
-    bench = Bench(ScriptedRunner(seats=1))
+def test_adapters_that_prove_larger_than_their_estimate_never_stay_over_the_budget():
+    bench = Bench(budget=30)
+    padded = [NamedAdapter(name, 10, padding=6) for name in "abc"] + [NamedAdapter("huge", 10, padding=21)]
+    jobs = [Job([1, 2], 5, adapter) for adapter in padded]
+    results = [bench.submit(one) for one in jobs]
+    for _ in range(60):
+        bench.step()
+        assert sum(bench.runner.installed.values()) <= 30
+    bench.drain()
+    assert [result.ids for result in results[:3]] == [alone(one) for one in jobs[:3]]
+    assert "--adapter-memory" in results[3].ends[0].error.message
+
+
+def test_background_work_gives_its_slot_to_an_interactive_request():
+    bench = Bench(ScriptedRunner(slots=1))
     background = bench.submit(job("a", 20, 100, background=True))
-    for _ in range(5):
-        bench.scheduler.step()
+    bench.step(5)
     interactive, written = bench.submit(job("b", 20, 8)), len(background.tokens)
     while not interactive.ended.is_set():
-        bench.scheduler.step()
+        bench.step()
     assert 0 < written == len(background.tokens)
     bench.drain()
     assert background.ids == alone(bench.submitted[0][0])
@@ -172,6 +208,27 @@ def test_when_the_device_thread_dies_everyone_is_told():
         run_all(engine, [job()])
 
 
+@pytest.mark.parametrize("method", ["footprint", "stage", "install", "evict", "step", "release"])
+def test_a_lost_device_ends_every_job_once_whichever_call_finds_it(method):
+    def lose(*_):
+        submitted.wait(30)
+        raise DeviceLost("The GPU failed. Restart the hub.")
+
+    runner, submitted = ScriptedRunner(), threading.Event()
+    setattr(runner, method, lose)
+    engine, results = Engine(lambda: runner, 1000, 1), [Collected() for _ in range(3)]
+    for name, result in zip("abc", results, strict=True):
+        engine.submit(job(name), result)
+    submitted.set()
+    assert all(result.ended.wait(30) for result in results)
+    engine.close()
+    ends = [type(end.error) for result in results for end in result.ends]
+    assert ends == [type(None) if method == "evict" else DeviceLost, DeviceLost, DeviceLost]
+    assert engine.failure == "The GPU failed. Restart the hub."
+    with pytest.raises(DeviceLost):
+        engine.submit(job(), Collected())
+
+
 class SchedulerMachine(RuleBasedStateMachine):
     def __init__(self):
         super().__init__()
@@ -189,20 +246,23 @@ class SchedulerMachine(RuleBasedStateMachine):
         first=st.integers(1, 2),
         background=st.booleans(),
         score_from=st.sampled_from([None, 1, 17]),
+        cache_salt=st.sampled_from([b"", b"image"]),
+        request=st.sampled_from([None, "many", "more"]),
+        samples=st.sampled_from([1, 1, 3]),
     )
-    def submit(self, **options):
-        self.bench.submit(job(**options))
+    def submit(self, samples, **options):
+        for _ in range(samples):
+            self.bench.submit(job(**options))
 
     @rule(count=st.integers(1, 12))
     def step(self, count):
-        for _ in range(count):
-            self.bench.scheduler.step()
+        self.bench.step(count)
 
-    @precondition(lambda self: self.bench.scheduler.sequences)
+    @precondition(lambda self: self.bench.batch.sequences)
     @rule(which=st.integers(0, 50))
     def cancel(self, which):
-        live = list(self.bench.scheduler.sequences.values())
-        self.bench.scheduler.end(live[which % len(live)], Progress(finish="cancelled"))
+        live = list(self.bench.batch.sequences.values())
+        self.bench.batch.end(live[which % len(live)], Progress(finish="cancelled"))
 
     @rule(error=st.sampled_from([OutOfMemory("full"), ValueError("bug")]))
     def fail_next_step(self, error):

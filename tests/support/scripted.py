@@ -2,6 +2,7 @@
 
 from concurrent.futures import Future
 from dataclasses import dataclass
+from itertools import accumulate
 
 from adapter_hub.core.jobs import Job, Token
 from adapter_hub.core.steps import BLOCK, Capacity, Outcome
@@ -14,7 +15,12 @@ from tests.support.engines import Collected
 @dataclass(frozen=True)
 class NamedAdapter:
     digest: str
-    size: int = 10
+    size: int = 10  # on the device
+    padding: int = 0  # what the runner's estimate misses
+
+    @property
+    def manifest(self):
+        return self
 
     def read(self):
         return self
@@ -37,39 +43,50 @@ def job(adapter=None, prompt=20, output=8, first=1, **options):
     return Job(tokens, output, NamedAdapter(adapter) if adapter else None, **options)
 
 
+def _states(chunk):
+    """Like real keys and values, each depends on the weights, the salt and every token so far."""
+    start = hash((chunk.job.digest, chunk.job.cache_salt))
+    text = chunk.history[: chunk.end] + chunk.draft
+    return list(accumulate(text, lambda state, token: hash((state, token)), initial=start))[1:]
+
+
 class ScriptedRunner:
     info = None
 
-    def __init__(self, seats=4, step_tokens=48, blocks=16, fail=lambda step, chunks: None):
-        self.capacity = Capacity(seats, step_tokens, blocks, 1, True, 12)
+    def __init__(self, slots=4, step_tokens=48, blocks=16, fail=lambda step, chunks: None):
+        self.capacity = Capacity(slots, step_tokens, blocks, 1, True, 12)
         self.fail = fail
-        self.installed, self.store, self.batches, self.violations = set(), {}, [], []
+        self.installed, self.store, self.batches, self.violations = {}, {}, [], []
+
+    def footprint(self, manifest):
+        return manifest.size
 
     def stage(self, data):
         return data
 
     def install(self, digest, staged):
-        self.installed.add(digest)
-        return staged.size
+        self.installed[digest] = staged.size + staged.padding
+        return self.installed[digest]
 
     def evict(self, digest):
-        self.installed.discard(digest)
+        self.installed.pop(digest, None)
 
     def release(self, key):
         pass
 
     def step(self, chunks):
         self.batches.append([(chunk.job, chunk.size) for chunk in chunks])
-        for chunk in chunks:  # a real step writes before it can fail
-            for position, token in enumerate(chunk.tokens, chunk.start):
-                self.store[chunk.blocks[position // BLOCK], position % BLOCK] = (chunk.job.digest, position, token)
+        states = [_states(chunk) for chunk in chunks]
+        for chunk, own in zip(chunks, states, strict=True):  # a real step writes before it can fail
+            for position in range(chunk.start, len(own)):
+                self.store[chunk.blocks[position // BLOCK], position % BLOCK] = own[position]
         self.fail(len(self.batches) - 1, chunks)
-        return [self._outcome(chunk) for chunk in chunks]
+        return [self._outcome(chunk, own) for chunk, own in zip(chunks, states, strict=True)]
 
-    def _outcome(self, chunk):
+    def _outcome(self, chunk, states):
         digest, text = chunk.job.digest, chunk.history[: chunk.end] + chunk.draft
         stored = [self.store.get((chunk.blocks[p // BLOCK], p % BLOCK)) for p in range(len(text))]
-        if stored != [(digest, *pair) for pair in enumerate(text)] or (digest and digest not in self.installed):
+        if stored != states or (digest and digest not in self.installed):
             self.violations.append(chunk)
         tokens = [Token(next_token(digest, text[: position + 1])) for position in chunk.sampled]
         return Outcome([Token(chunk.history[position + 1]) for position in chunk.scored], tokens)
@@ -99,20 +116,24 @@ class Bench:
     def __init__(self, runner=None, slots=8, budget=1000):
         self.runner, self.reader = runner or ScriptedRunner(), ManualReader()
         self.scheduler = Scheduler(self.runner, Residency(self.runner, budget, slots, self.reader, lambda: None))
-        self.submitted = []
+        self.batch, self.submitted = self.scheduler.batch, []
 
     def submit(self, job):
         self.submitted.append((job, result := Collected()))
-        self.scheduler.add(Sequence(len(self.submitted), job, result, list(job.prompt)))
+        self.batch.add(Sequence(len(self.submitted), job, result))
         return result
+
+    def step(self, count=1):
+        for _ in range(count):
+            self.scheduler.step()
 
     def drain(self):
         for _ in range(20_000):
             self.reader.finish()
-            if not self.scheduler.sequences:
+            if not self.batch.sequences:
                 break
             self.scheduler.step()
-        assert not self.scheduler.sequences, "a request is stranded"
-        assert self.scheduler.pool.used == 0, "a block has leaked"
-        assert not self.runner.violations
+        assert not self.batch.sequences, "a request is stranded"
+        assert self.batch.cache.usage()["kv_used_bytes"] == 0, "a block has leaked"
+        assert not self.runner.violations, "a sequence read what is not its own"
         assert all(len(result.ends) == 1 for _, result in self.submitted)
