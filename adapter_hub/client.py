@@ -12,7 +12,7 @@ from urllib.parse import quote, urlsplit
 import httpx
 
 from adapter_hub.errors import HubError
-from adapter_hub.folders.search import CONFIG, FORMAT_FILES, TRAINER_STATE, Candidate, weights_in
+from adapter_hub.folders.search import CONFIG, TRAINER_STATE, Candidate, format_files_in, weights_in
 from adapter_hub.settings import is_loopback
 
 Json = dict[str, Any]
@@ -43,8 +43,8 @@ def files_to_upload(candidates: list[Candidate]) -> dict[str, Path]:
     files: dict[str, Path] = {}
     for candidate in candidates:
         folder, run = candidate.folder, candidate.run
-        paths = [folder / name for name in (CONFIG, weights_in(folder).name, TRAINER_STATE, *FORMAT_FILES)]
-        paths += [run / name for name in FORMAT_FILES] if run else []
+        paths = [folder / name for name in (CONFIG, weights_in(folder).name, TRAINER_STATE)]
+        paths += [*format_files_in(folder).values(), *(format_files_in(run).values() if run else ())]
         top = (run or folder).absolute().parent
         files |= {path.absolute().relative_to(top).as_posix(): path for path in paths if path.is_file()}
     return files
@@ -110,8 +110,11 @@ class Client:
             }
             return self.call("POST", "/admin/adapters", None, **options)
 
-    def export(self, reference: str, folder: Path) -> None:
-        zipfile.ZipFile(io.BytesIO(self.download(adapter_path(reference, "/export")))).extractall(folder)
+    def export(self, reference: str, folder: Path) -> str:
+        """Returns the version that was written, as NAME@N."""
+        with self.open("GET", adapter_path(reference, "/export")) as response:
+            zipfile.ZipFile(io.BytesIO(response.read())).extractall(folder)
+            return response.headers.get("x-adapter-hub-model", reference)
 
 
 def _error_in(response: httpx.Response) -> HubError:

@@ -67,6 +67,10 @@ class Conflict(HubError):
     code = "conflict"
 
 
+class Stale(Conflict):
+    code = "stale"
+
+
 class AdapterDamaged(Conflict):
     code = "adapter_damaged"
 
@@ -104,6 +108,10 @@ class Unavailable(HubError):
     code = "unavailable"
 
 
+class CatalogDamaged(Unavailable):
+    code = "catalog_damaged"
+
+
 class OutOfMemory(Unavailable):
     code = "out_of_memory"
 
@@ -117,3 +125,8 @@ class DeviceLost(Unavailable):
 class DiskFull(HubError):
     status = 507
     code = "disk_full"
+
+
+class ReadOnly(HubError):
+    status = 507
+    code = "read_only"

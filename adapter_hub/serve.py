@@ -154,7 +154,7 @@ class Server:
         except HubError as error:
             when = "until it is registered" if isinstance(error, ModelNotFound) else "until that is mended"
             log.warning("Requests for the default model will fail %s. %s", when, error)
-        service.admin.refresh_pins()
+        await service.admin.refresh_pins()
         service.evaluations.resume()
         service.ready.set()
         if on_ready:
@@ -162,19 +162,19 @@ class Server:
 
     async def _register(self, name: str, path: str) -> None:
         admin = self.service.admin
-        if not os.path.exists(os.path.expanduser(path)) and self._catalog.records.versions_of(name):
+        if not os.path.exists(os.path.expanduser(path)) and await self.service.hub.models.versions_of(name):
             return log.warning("%s is gone, so %s is served from the catalog's copy.", path, name)
         try:
             async with admin.workspace() as workspace:
                 record = await admin.register(name, Source(path, from_operator=True), {}, workspace)
         except HubError as error:
             raise StartupError(f"--adapter {name}={path}: {error}") from error
-        if record["version"] != record["current"]:
-            reference = f"{name}@{record['version']}"
+        if record.version != record.current:
+            reference = f"{name}@{record.version}"
             log.warning(
                 "%s is %s, which is not current. To serve it: adapter-hub promote %s", path, reference, reference
             )
-        for warning in record["report"]["warnings"]:
+        for warning in record.report.warnings if record.report else ():
             log.warning("%s: %s", name, warning)
 
     async def _drain(self, http: uvicorn.Server, serving: asyncio.Task[None]) -> None:

@@ -1,7 +1,7 @@
 """Changing the catalog. Each change is one transaction."""
 
 import time
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from pathlib import Path
 from sqlite3 import Connection
 from typing import Any
@@ -10,27 +10,25 @@ import msgspec
 from blake3 import blake3
 
 from adapter_hub.catalog.database import Database
+from adapter_hub.catalog.descriptions import AliasRecord
+from adapter_hub.catalog.expectations import NOTHING, Expectation, digest_of
+from adapter_hub.catalog.history import Move, current_of, make_current, rollback_target
 from adapter_hub.catalog.names import BASE, check_alias
-from adapter_hub.catalog.records import Records, decode_settings, find_adapter
+from adapter_hub.catalog.records import Records, decode_settings, find_adapter, spell_target
 from adapter_hub.catalog.store import Store
 from adapter_hub.core.models import Report
-from adapter_hub.errors import Conflict, NotFound
+from adapter_hub.errors import ClientLeft, Conflict, NotFound
 from adapter_hub.folders.intake import Staged
 from adapter_hub.folders.search import WEIGHTS
 
 
+class Registered(Move, frozen=True):
+    version: int  # of the last adapter given
+    added: list[int]
+
+
 def _encode(value: object) -> str:
     return msgspec.json.encode(value).decode()
-
-
-def _current(db: Connection, name: str) -> int | None:
-    return db.execute("SELECT current FROM adapters WHERE name = ?", (name,)).fetchone()[0]
-
-
-def _make_current(db: Connection, name: str, version: int | None, action: str) -> None:
-    if _current(db, name) != version:
-        db.execute("UPDATE adapters SET current = ? WHERE name = ?", (version, name))
-        db.execute("INSERT INTO history VALUES (NULL, ?, ?, ?, ?)", (name, version, action, time.time()))
 
 
 def _change_settings(db: Connection, name: str, changes: dict[str, Any]) -> None:
@@ -38,11 +36,25 @@ def _change_settings(db: Connection, name: str, changes: dict[str, Any]) -> None
     db.execute("UPDATE adapters SET settings = ? WHERE name = ?", (_encode(settings.changed(changes)), name))
 
 
+def _find_checked(db: Connection, reference: str, expect: Expectation) -> tuple[str, int | None]:
+    """For a change that acts on the version named, or else on the current one."""
+    name, version = find_adapter(db, reference)
+    expect.check_adapter(db, name)
+    expect.check_version(db, name, version or current_of(db, name))
+    return name, version
+
+
+def _target_of(db: Connection, alias: str) -> str | None:
+    row = db.execute("SELECT name, version FROM aliases WHERE alias = ?", (alias,)).fetchone()
+    return row and spell_target(*row)
+
+
 class Catalog:
     def __init__(self, data_dir: Path) -> None:
         self.database = Database(data_dir)
         self.store = Store(data_dir)
         self.records = Records(self.database)
+        self._change = self.database.write
 
     def register(
         self,
@@ -50,23 +62,29 @@ class Catalog:
         proven: Sequence[tuple[Staged, Report]],
         source: str,
         changes: dict[str, Any],
-        make_current: bool,
-    ) -> tuple[list[int], list[int]]:
-        """Returns each adapter's version, and those that are new. The last one becomes current."""
+        promote: bool,
+        expect: Expectation = NOTHING,
+        cancelled: Callable[[], bool] = bool,
+    ) -> Registered:
+        """With `promote`, the last adapter becomes current. `cancelled` is asked just before the commit."""
         try:
-            with self.database.write() as db:
-                if db.execute("SELECT 1 FROM aliases WHERE alias = ?", (name,)).fetchone():
+            with self._change() as db:
+                if _target_of(db, name):
                     raise Conflict(f"{name} is an alias. Remove the alias, or choose another name.", "name")
+                expect.check_adapter(db, name)
                 db.execute("INSERT OR IGNORE INTO adapters VALUES (?, '{}', NULL, 0, ?)", (name, time.time()))
                 _change_settings(db, name, changes)
                 (before,) = db.execute("SELECT last_version FROM adapters WHERE name = ?", (name,)).fetchone()
                 versions = [self._add_version(db, name, staged, report, source) for staged, report in proven]
-                if make_current:
-                    _make_current(db, name, versions[-1], "register")
+                expect.check_version(db, name, versions[-1])
+                move = make_current(db, name, versions[-1] if promote else current_of(db, name), "register")
+                if cancelled():
+                    raise ClientLeft("The registration was cancelled, and nothing was changed.")
         except BaseException:
             self.sweep()
             raise
-        return versions, sorted({version for version in versions if version > before})
+        added = sorted({version for version in versions if version > before})
+        return Registered(name, move.previous, move.current, versions[-1], added)
 
     def _add_version(self, db: Connection, name: str, staged: Staged, report: Report, source: str) -> int:
         digest, needs, size = staged.digest, _encode(staged.layout), (staged.folder / WEIGHTS).stat().st_size
@@ -84,76 +102,76 @@ class Catalog:
         db.execute("INSERT INTO versions VALUES (?, ?, ?, ?, ?, ?, ?)", row)
         return version
 
-    def change_settings(self, reference: str, changes: dict[str, Any]) -> None:
-        with self.database.write() as db:
-            _change_settings(db, find_adapter(db, reference)[0], changes)
+    def change_settings(self, reference: str, changes: dict[str, Any], expect: Expectation = NOTHING) -> None:
+        with self._change() as db:
+            _change_settings(db, _find_checked(db, reference, expect)[0], changes)
 
-    def change_base_settings(self, base: str, changes: dict[str, Any]) -> None:
-        with self.database.write() as db:
+    def change_base_settings(self, base: str, changes: dict[str, Any], expect: Expectation = NOTHING) -> None:
+        expect.allow_only("settings")
+        with self._change() as db:
             row = db.execute("SELECT settings FROM base_settings WHERE base = ?", (base,)).fetchone()
-            settings = decode_settings(row and row[0]).changed(changes)
-            db.execute("INSERT OR REPLACE INTO base_settings VALUES (?, ?)", (base, _encode(settings)))
+            settings = decode_settings(row and row[0])
+            expect.check_settings(BASE, settings)
+            db.execute("INSERT OR REPLACE INTO base_settings VALUES (?, ?)", (base, _encode(settings.changed(changes))))
 
-    def promote(self, reference: str) -> str:
+    def promote(self, reference: str, expect: Expectation = NOTHING) -> Move:
         """A bare name promotes its newest version."""
-        with self.database.write() as db:
+        with self._change() as db:
             name, version = find_adapter(db, reference)
-            newest = db.execute("SELECT max(version) FROM versions WHERE name = ?", (name,)).fetchone()[0]
-            _make_current(db, name, version or newest, "promote")
-            return name
+            version = version or db.execute("SELECT max(version) FROM versions WHERE name = ?", (name,)).fetchone()[0]
+            expect.check_adapter(db, name)
+            expect.check_version(db, name, version)
+            return make_current(db, name, version, "promote")
 
-    def roll_back(self, reference: str) -> str:
-        """Undoes the last change that still stands, so that rolling back twice goes two versions back."""
-        with self.database.write() as db:
+    def roll_back(self, reference: str, expect: Expectation = NOTHING) -> Move:
+        with self._change() as db:
             name, _ = find_adapter(db, reference)
-            standing: list[int | None] = []
-            for version, action in db.execute(
-                "SELECT version, action FROM history WHERE name = ? ORDER BY id", (name,)
-            ):
-                if action != "rollback":
-                    standing.append(version)
-                while standing[-1] != version:
-                    standing.pop()
-            kept = {row[0] for row in db.execute("SELECT version FROM versions WHERE name = ?", (name,))}
-            earlier = [version for version in standing if version in kept and version != _current(db, name)]
-            if not earlier:
+            expect.check_adapter(db, name)
+            if (version := rollback_target(db, name)) is None:
                 raise Conflict(f"No other version of {name} was current before. Promote one by its number.")
-            _make_current(db, name, earlier[-1], "rollback")
-            return name
+            expect.check_version(db, name, version)
+            return make_current(db, name, version, "rollback")
 
-    def unload(self, reference: str) -> None:
-        """Stops serving a name, and keeps all its versions."""
-        with self.database.write() as db:
-            _make_current(db, find_adapter(db, reference)[0], None, "unload")
+    def unload(self, reference: str) -> str | None:
+        """Stops serving a name, and keeps all its versions. Returns the digest that it served."""
+        with self._change() as db:
+            move = make_current(db, find_adapter(db, reference)[0], None, "unload")
+            return digest_of(db, move.name, move.previous)
 
-    def set_alias(self, alias: str, target: str | None) -> None:
+    def set_alias(self, alias: str, target: str | None, expect: Expectation = NOTHING) -> AliasRecord:
         """A target of None is the base."""
         check_alias(alias)
-        with self.database.write() as db:
+        with self._change() as db:
             if db.execute("SELECT 1 FROM adapters WHERE name = ?", (alias,)).fetchone():
                 raise Conflict(f"{alias} is an adapter's name. Choose another alias.", "alias")
             name, version = (None, None) if target is None else find_adapter(db, target)
             if "@" in alias and alias.partition("@")[0] != name:
                 raise Conflict(f"{alias} would point at {name or BASE}. Use a plain alias for that.", "alias")
+            expect.check_alias(alias, previous := _target_of(db, alias))
+            expect.check_version(db, name, version or current_of(db, name))
             db.execute("INSERT OR REPLACE INTO aliases VALUES (?, ?, ?)", (alias, name, version))
+            return AliasRecord(alias, spell_target(name, version), previous)
 
-    def remove_alias(self, alias: str) -> None:
-        with self.database.write() as db:
-            if not db.execute("DELETE FROM aliases WHERE alias = ?", (alias,)).rowcount:
+    def remove_alias(self, alias: str, expect: Expectation = NOTHING) -> None:
+        expect.allow_only("target")
+        with self._change() as db:
+            if (target := _target_of(db, alias)) is None:
                 raise NotFound(f"There is no alias {alias[:200]!r}. GET /admin/aliases lists them.")
+            expect.check_alias(alias, target)
+            db.execute("DELETE FROM aliases WHERE alias = ?", (alias,))
 
-    def delete(self, reference: str) -> list[str]:
+    def delete(self, reference: str, expect: Expectation = NOTHING) -> list[str]:
         """Deletes an adapter, or one version of it. Returns the digests that nothing refers to any more."""
-        with self.database.write() as db:
-            name, version = find_adapter(db, reference)
-            if db.execute("SELECT 1 FROM aliases WHERE alias = ?", (reference,)).fetchone():
+        with self._change() as db:
+            name, version = _find_checked(db, reference, expect)
+            if _target_of(db, reference):
                 raise Conflict(f"{reference} is an alias of {name}. Remove the alias, or delete {name} by name.")
             count = db.execute("SELECT count(*) FROM versions WHERE name = ?", (name,)).fetchone()[0]
             if version is None or count == 1:
                 db.execute("DELETE FROM adapters WHERE name = ?", (name,))
             else:
                 aliases = db.execute("SELECT alias FROM aliases WHERE name = ? AND version = ?", (name, version))
-                uses = [f"the alias {row[0]}" for row in aliases] + ["current"] * (version == _current(db, name))
+                uses = [f"the alias {row[0]}" for row in aliases] + ["current"] * (version == current_of(db, name))
                 if uses:
                     raise Conflict(f"{name}@{version} is {' and '.join(uses)}. Move that to another version first.")
                 db.execute("DELETE FROM versions WHERE name = ? AND version = ?", (name, version))

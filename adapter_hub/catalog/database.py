@@ -1,19 +1,22 @@
 """The SQLite file: its connections, transactions and migrations."""
 
-import errno
 import sqlite3
 import threading
 from collections.abc import Iterator
 from contextlib import closing, contextmanager
 from importlib.resources import files
 from pathlib import Path
+from queue import SimpleQueue
 from typing import Any
 
 from filelock import FileLock
 
-from adapter_hub.errors import DiskFull, StartupError
+from adapter_hub.catalog.faults import storage_errors
+from adapter_hub.errors import StartupError
 
+DATABASE = "catalog.sqlite3"
 _BUSY_SECONDS = 120
+_READERS = 3
 
 
 def migrations() -> list[str]:
@@ -21,75 +24,61 @@ def migrations() -> list[str]:
     return [entry.read_text() for name, entry in scripts if name.endswith(".sql")]
 
 
-@contextmanager
-def disk_errors() -> Iterator[None]:
-    try:
-        yield
-    except (OSError, sqlite3.OperationalError) as error:
-        full = getattr(error, "errno", None) in (errno.ENOSPC, errno.EDQUOT, errno.EFBIG)
-        if not full and getattr(error, "sqlite_errorcode", 0) & 0xFF not in (
-            sqlite3.SQLITE_FULL,
-            sqlite3.SQLITE_IOERR,
-        ):
-            raise
-        raise DiskFull(
-            f"The data folder's disk is full or failing ({error}), and nothing was changed. Free some space."
-        ) from error
-
-
-def _connect(path: Path) -> sqlite3.Connection:
-    connection = sqlite3.connect(path, timeout=_BUSY_SECONDS, isolation_level=None, check_same_thread=False)
+def connect(path: Path, create: bool = False) -> sqlite3.Connection:
+    uri = f"{path.absolute().as_uri()}?mode={'rwc' if create else 'rw'}"
+    connection = sqlite3.connect(uri, _BUSY_SECONDS, isolation_level=None, check_same_thread=False, uri=True)
     connection.row_factory = sqlite3.Row
     return connection
 
 
-def _migrate(path: Path) -> None:
-    scripts = migrations()
-    with FileLock(path.with_suffix(".lock")), closing(_connect(path)) as connection:
-        found = connection.execute("PRAGMA user_version").fetchone()[0]
-        if found > len(scripts):
-            raise StartupError(
-                f"{path} has format {found}, from a newer adapter-hub; this one knows up to {len(scripts)}. "
-                "It was left untouched. Upgrade adapter-hub, or choose another --data-dir."
-            )
+def format_of(connection: sqlite3.Connection, path: Path) -> int:
+    """0 for an empty file."""
+    found, known = connection.execute("PRAGMA user_version").fetchone()[0], len(migrations())
+    if found > known:
+        raise StartupError(
+            f"{path} has format {found}, from a newer adapter-hub; this one knows up to {known}. "
+            "It was left untouched. Upgrade adapter-hub, or choose another --data-dir."
+        )
+    return found
+
+
+def migrate(path: Path) -> None:
+    with closing(connect(path, create=True)) as connection:
+        found = format_of(connection, path)
         connection.execute("PRAGMA journal_mode = WAL")
-        for number, script in enumerate(scripts[found:], found + 1):
+        for number, script in enumerate(migrations()[found:], found + 1):
             connection.executescript(f"BEGIN IMMEDIATE; {script}; PRAGMA user_version = {number}; COMMIT;")
 
 
 class Database:
-    """One connection reads and one writes, so that a request's look-up never waits for a commit."""
+    """One connection writes, and others read, so that no read waits for a commit. All of it blocks."""
 
     def __init__(self, data_dir: Path) -> None:
-        path = data_dir / "catalog.sqlite3"
-        try:
-            data_dir.mkdir(parents=True, exist_ok=True)
-            _migrate(path)
-        except (OSError, sqlite3.Error) as error:
-            raise StartupError(
-                f"The catalog {path} cannot be opened ({error}). Restore a backup, or choose another --data-dir."
-            ) from error
-        self._reader, self._writer = _connect(path), _connect(path)
+        self.data_dir, path = data_dir, data_dir / DATABASE
+        data_dir.mkdir(parents=True, exist_ok=True)
+        with FileLock(path.with_suffix(".lock")):
+            migrate(path)
+        self._writer, self._writing = connect(path), threading.Lock()
         self._writer.executescript("PRAGMA foreign_keys = ON; PRAGMA synchronous = FULL;")
-        self._reading, self._writing = threading.Lock(), threading.Lock()
+        self._readers, self._look_ups = _Pool(path, _READERS), _Pool(path, 1)
 
     @contextmanager
-    def read(self) -> Iterator[sqlite3.Connection]:
-        """All queries inside see one state."""
-        with self._reading:
-            self._reader.execute("BEGIN")
+    def read(self, *, brief: bool = False) -> Iterator[sqlite3.Connection]:
+        """All queries inside see one state. A request's `brief` look-up never queues behind a scan."""
+        with (self._look_ups if brief else self._readers).borrow() as connection, storage_errors(self.data_dir):
+            connection.execute("BEGIN")
             try:
-                yield self._reader
+                yield connection
             finally:
-                self._reader.rollback()
+                connection.rollback()
 
-    def query(self, sql: str, *values: Any) -> list[sqlite3.Row]:
-        with self.read() as connection:
+    def query(self, sql: str, *values: Any, brief: bool = False) -> list[sqlite3.Row]:
+        with self.read(brief=brief) as connection:
             return connection.execute(sql, values).fetchall()
 
     @contextmanager
     def write(self) -> Iterator[sqlite3.Connection]:
-        with self._writing, disk_errors():
+        with self._writing, storage_errors(self.data_dir):
             self._writer.execute("BEGIN IMMEDIATE")
             try:
                 yield self._writer
@@ -98,6 +87,31 @@ class Database:
                 self._writer.rollback()
 
     def close(self) -> None:
-        with self._reading, self._writing:
-            self._reader.close()
+        self._readers.close()
+        self._look_ups.close()
+        with self._writing:
             self._writer.close()
+
+
+class _Pool:
+    def __init__(self, path: Path, size: int) -> None:
+        self._size = size
+        self._idle: SimpleQueue[sqlite3.Connection] = SimpleQueue()
+        for _ in range(size):
+            connection = connect(path)
+            connection.execute("PRAGMA user_version")  # opens its files now, while that can be done
+            self._idle.put(connection)
+
+    @contextmanager
+    def borrow(self) -> Iterator[sqlite3.Connection]:
+        connection = self._idle.get()
+        try:
+            yield connection
+        finally:
+            self._idle.put(connection)
+
+    def close(self) -> None:
+        """Waits for reads in progress. A later one fails, and does not wait for ever."""
+        for connection in [self._idle.get() for _ in range(self._size)]:
+            connection.close()
+            self._idle.put(connection)

@@ -12,6 +12,7 @@ ACTIONS = ("promote", "rollback", "export")  # they follow a name in a URL
 _SEGMENT = r"[A-Za-z0-9][A-Za-z0-9._:+-]*"
 _NAME = re.compile(rf"{_SEGMENT}(/{_SEGMENT})*")
 _DIGEST = re.compile(r"[0-9a-f]{12,64}")
+_LISTED_VERSIONS = 20
 
 
 def check_name(name: str) -> None:
@@ -39,20 +40,29 @@ def not_found(reference: str, known: Iterable[str]) -> ModelNotFound:
     return ModelNotFound(f"There is no model {reference[:200]!r}. {hint} GET /v1/models lists them all.", "model")
 
 
+def _find_version(db: Connection, name: str, tag: str) -> int:
+    row = None
+    if re.fullmatch(r"[1-9][0-9]{0,10}", tag):
+        row = db.execute("SELECT version FROM versions WHERE name = ? AND version = ?", (name, int(tag))).fetchone()
+    elif _DIGEST.fullmatch(tag):
+        # The + keeps SQLite on the digests' index, and off a walk through the name's versions.
+        sql = "SELECT version FROM versions WHERE digest >= ?1 AND digest < ?1 || 'g' AND +name = ?2"
+        row = db.execute(sql, (tag, name)).fetchone()
+    if row:
+        return row[0]
+    sql = "SELECT version FROM versions WHERE name = ? ORDER BY 1 DESC LIMIT ?"
+    newest = [str(row[0]) for row in db.execute(sql, (name, _LISTED_VERSIONS))]
+    which = "newest versions" if len(newest) == _LISTED_VERSIONS else "versions"
+    raise ModelNotFound(f"{name} has no version {tag[:80]!r}. Its {which} are: {', '.join(newest[::-1])}.", "model")
+
+
 def look_up(db: Connection, reference: str) -> tuple[str | None, int | None] | None:
     """A reference's adapter (None for the base) and version (None for the current one), if it has any."""
     if alias := db.execute("SELECT name, version FROM aliases WHERE alias = ?", (reference,)).fetchone():
         return alias["name"], alias["version"]
     name, at, tag = reference.partition("@")
     if db.execute("SELECT 1 FROM adapters WHERE name = ?", (name,)).fetchone():
-        if not at:
-            return name, None
-        rows = db.execute("SELECT version, digest FROM versions WHERE name = ? ORDER BY 1", (name,)).fetchall()
-        for version, digest in rows:
-            if tag == str(version) or (_DIGEST.fullmatch(tag) and digest.startswith(tag)):
-                return name, version
-        versions = ", ".join(str(row["version"]) for row in rows)
-        raise ModelNotFound(f"{name} has no version {tag[:80]!r}. Its versions are: {versions}.", "model")
+        return name, _find_version(db, name, tag) if at else None
     if not _DIGEST.fullmatch(reference):
         return None
     rows = db.execute(

@@ -1,6 +1,5 @@
-"""Reading the catalog."""
+"""Reading the catalog. All of it blocks."""
 
-import json
 from dataclasses import dataclass
 from functools import lru_cache
 from sqlite3 import Connection
@@ -42,6 +41,10 @@ def _versions(db: Connection, condition: str, *values: Any) -> list[Version]:
     return [Version(*row[:-1], decode_settings(row["settings"])) for row in rows]  # type: ignore[call-arg]
 
 
+def spell_target(name: str | None, version: int | None) -> str:
+    return (name or BASE) + (f"@{version}" if version else "")
+
+
 def known_names(db: Connection) -> list[str]:
     return [row[0] for row in db.execute("SELECT name FROM adapters UNION SELECT alias FROM aliases")] + [BASE]
 
@@ -53,6 +56,10 @@ def find_adapter(db: Connection, reference: str) -> tuple[str, int | None]:
     return name, version
 
 
+def _is_base(reference: str) -> ModelNotFound:
+    return ModelNotFound(f"{reference} is the base, not an adapter. GET /admin/adapters lists those.", "model")
+
+
 class Records:
     def __init__(self, database: Database) -> None:
         self._database = database
@@ -60,7 +67,7 @@ class Records:
 
     def resolve(self, reference: str) -> tuple[Version, dict[str, str]] | str | None:
         """A version with its files, BASE for an alias of the base, or None for an unknown name."""
-        with self._database.read() as db:
+        with self._database.read(brief=True) as db:
             if (found := look_up(db, reference)) is None:
                 return None
             name, number = found
@@ -74,6 +81,12 @@ class Records:
                 )
             blobs = dict(db.execute("SELECT name, blob FROM files WHERE digest = ?", (versions[0].digest,)))
             return versions[0], blobs
+
+    def adapter(self, reference: str) -> tuple[Version, dict[str, str]]:
+        """As `resolve`, where nothing but an adapter will do."""
+        if not isinstance(found := self.resolve(reference), tuple):
+            raise not_found(reference, self.names()) if found is None and reference != BASE else _is_base(reference)
+        return found
 
     def find(self, reference: str) -> Version | str | None:
         """As `resolve`, but None for anything that cannot be served."""
@@ -99,52 +112,28 @@ class Records:
         with self._database.read() as db:
             return _versions(db, "name = ?", name)
 
+    def newest(self, name: str) -> Version | None:
+        with self._database.read() as db:
+            found = _versions(db, "name = ?1 AND version = (SELECT max(version) FROM versions WHERE name = ?1)", name)
+            return found[0] if found else None
+
+    def has_version(self, name: str, digest: str) -> bool:
+        return bool(self._database.query("SELECT 1 FROM versions WHERE digest = ? AND name = ?", digest, name))
+
     def aliases(self) -> dict[str, str]:
         rows = self._database.query("SELECT * FROM aliases ORDER BY alias")
-        return {alias: (name or BASE) + (f"@{version}" if version else "") for alias, name, version in rows}
+        return {alias: spell_target(name, version) for alias, name, version in rows}
 
     def has_content(self, digest: str) -> bool:
         return bool(self._database.query("SELECT 1 FROM contents WHERE digest = ?", digest))
 
     def base_settings(self, base: str) -> ModelSettings:
-        rows = self._database.query("SELECT settings FROM base_settings WHERE base = ?", base)
-        return decode_settings(rows[0][0] if rows else None)
+        with self._database.read(brief=True) as db:
+            row = db.execute("SELECT settings FROM base_settings WHERE base = ?", (base,)).fetchone()
+            return decode_settings(row and row[0])
 
     def _read_layout(self, layout: str) -> Layout:
-        rows = self._database.query("SELECT needs FROM layouts WHERE id = ?", layout)
-        if not rows:
-            raise ModelNotFound("That adapter has just been deleted.", "model")
-        return msgspec.json.decode(rows[0][0], type=Layout)
-
-    def describe(self, reference: str | None = None) -> list[dict[str, Any]]:
-        """Every adapter in brief, or one in full: with its reports and history, and the version that was named."""
-        with self._database.read() as db:
-            only, chosen = find_adapter(db, reference) if reference is not None else (None, None)
-            where, values = ("WHERE name = ?", [only]) if only else ("", [])
-            adapters = {
-                row["name"]: {
-                    "name": row["name"],
-                    "current": row["current"],
-                    "version": chosen or row["current"],
-                    "digest": None,
-                    "settings": msgspec.to_builtins(decode_settings(row["settings"])),
-                    "created_at": row["created_at"],
-                    "versions": [],
-                    "aliases": {},
-                }
-                for row in db.execute(f"SELECT * FROM adapters {where} ORDER BY name", values)
-            }
-            for row in db.execute(f"SELECT * FROM versions JOIN contents USING (digest) {where} ORDER BY 1, 2", values):
-                version = dict(row)
-                adapter, report = adapters[version.pop("name")], version.pop("report")
-                proof = {"report": json.loads(report)} if only else {}
-                adapter["versions"].append(version | proof)
-                if version["version"] == adapter["version"]:
-                    adapter |= {"digest": version["digest"]} | proof
-            for alias, name, number in db.execute(f"SELECT * FROM aliases {where} ORDER BY alias", values):
-                if name:
-                    adapters[name]["aliases"][alias] = number
-            if only:
-                rows = db.execute("SELECT version, action, at FROM history WHERE name = ? ORDER BY id", values)
-                adapters[only]["history"] = [dict(row) for row in rows]
-            return list(adapters.values())
+        with self._database.read(brief=True) as db:
+            if not (row := db.execute("SELECT needs FROM layouts WHERE id = ?", (layout,)).fetchone()):
+                raise ModelNotFound("That adapter has just been deleted.", "model")
+            return msgspec.json.decode(row[0], type=Layout)

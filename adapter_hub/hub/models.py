@@ -17,7 +17,7 @@ from adapter_hub.core.jobs import Backend
 from adapter_hub.core.models import ModelSettings
 from adapter_hub.errors import AdapterDamaged, ModelNotFound
 from adapter_hub.folders.fit import Layout, compare_names, misfit, vocab_sizes
-from adapter_hub.folders.search import CONFIG, FORMAT_FILES, WEIGHTS
+from adapter_hub.folders.search import CONFIG, WEIGHTS, is_format_file
 from adapter_hub.settings import Settings
 from adapter_hub.text.formats import Formats, ModelText
 
@@ -82,7 +82,7 @@ class Models:
         return min(fitting, key=lambda b: _CLOSENESS[compare_names(trained_on, b.backend.info.name)], default=None)
 
     def home_of(self, layout: str, trained_on: str | None) -> Base | None:
-        """The base that serves a stored layout here, if any does."""
+        """The base that serves a stored layout here, if any does. Blocks."""
         if (key := (layout, trained_on)) not in self._homes:
             self._homes[key] = self.best_base(self._records.layout(layout), trained_on)
         return self._homes[key]
@@ -100,16 +100,20 @@ class Models:
         """`settings` stand in for the model's present ones."""
         if model := await self._find(reference, settings):
             return model
-        raise not_found(reference, [*self._records.names(), *(base.name for base in self.bases)])
+        bases = [base.name for base in self.bases]
+        raise await asyncio.to_thread(lambda: not_found(reference, [*self._records.names(), *bases]))
+
+    async def versions_of(self, name: str) -> list[Version]:
+        return await asyncio.to_thread(self._records.versions_of, name)
 
     async def _find(self, reference: str, settings: ModelSettings | None = None) -> Model | None:
-        found = self._records.resolve(reference)
+        found = await asyncio.to_thread(self._records.resolve, reference)
         if isinstance(found, tuple):
             try:
                 version = dataclasses.replace(found[0], settings=settings or found[0].settings)
                 return await self._adapted(reference, version, found[1])
             except AdapterDamaged:
-                if self._records.resolve(reference) == found:
+                if await asyncio.to_thread(self._records.resolve, reference) == found:
                     raise
                 return await self._find(reference, settings)  # its files went with a deletion, a moment ago
         if (base := self.base_called(found or reference)) is None:
@@ -118,14 +122,17 @@ class Models:
 
     async def bare(self, base: Base, settings: ModelSettings | None = None) -> Model:
         info = base.backend.info
-        settings = settings or self._records.base_settings(info.name)
+        settings = settings or await asyncio.to_thread(self._records.base_settings, info.name)
         return Model(base.name, base, await self.text_of(base, {}, settings), settings, info.vocab, info.vocab)
 
-    async def _adapted(self, reference: str, version: Version, blobs: dict[str, str]) -> Model:
+    def _locate(self, version: Version, blobs: dict[str, str]) -> tuple[Base, Layout, StoredAdapter]:
         layout = self._records.layout(version.layout)
         if (base := self.home_of(version.layout, version.trained_on)) is None:
             raise ModelNotFound(self.explain_misfit(version.name, layout, version.trained_on), "model")
-        adapter = self.open(version.digest, blobs)
+        return base, layout, self.open(version.digest, blobs)
+
+    async def _adapted(self, reference: str, version: Version, blobs: dict[str, str]) -> Model:
+        base, layout, adapter = await asyncio.to_thread(self._locate, version, blobs)
         text = await self.text_of(base, blobs, version.settings)
         is_exact = reference == f"{version.name}@{version.version}"
         name = reference if is_exact else version.name
@@ -142,7 +149,7 @@ class Models:
         self, base: Base, blobs: dict[str, str], settings: ModelSettings, folder: Path | None = None
     ) -> ModelText:
         """Files come from the store, or from `folder` before they are in it."""
-        own = {name: blob for name, blob in blobs.items() if name in FORMAT_FILES}
+        own = {name: blob for name, blob in blobs.items() if is_format_file(name)}
 
         def read(name: str) -> bytes:
             return read_verified(folder / name if folder else self._catalog.store.path(own[name]), name, own[name])
@@ -150,7 +157,7 @@ class Models:
         return base.formats.cached(own, settings) or await asyncio.to_thread(base.formats.load, own, read, settings)
 
     def open(self, digest: str, blobs: dict[str, str]) -> StoredAdapter:
-        """All requests for a digest share one open file."""
+        """All requests for a digest share one open file. Blocks."""
         with self._opening:
             if (adapter := self._open.get(digest)) is None:
                 paths = {name: self._catalog.store.path(blobs[name]) for name in (CONFIG, WEIGHTS)}

@@ -31,7 +31,8 @@ def state_after_restart(data_dir):
         wanted = {row[0] for row in catalog.database.query("SELECT blob FROM files")}
         assert {path.name for path in (data_dir / "blobs").iterdir()} == wanted
         assert not any((data_dir / "tmp").iterdir())
-        return tuple((a["name"], a["current"], len(a["versions"])) for a in catalog.records.describe())
+        sql = "SELECT name, current, count(*) FROM adapters JOIN versions USING (name) GROUP BY name"
+        return tuple(map(tuple, catalog.database.query(sql)))
 
 
 def killed_at_every_stage(operation, adapters, tmp_path):

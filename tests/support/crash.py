@@ -35,18 +35,18 @@ def register(catalog, name, folder, make_current=True):
 
 
 def _child(operation, data_dir, adapter, fatal):
-    stages, connect, known = itertools.count(), database._connect, database.migrations()
+    stages, connect, known = itertools.count(), database.connect, database.migrations()
 
     def reach(*_):
         if next(stages) == fatal:
             os.kill(os.getpid(), signal.SIGKILL)
 
-    def traced(path):
-        connection = connect(path)
+    def traced(path, **options):
+        connection = connect(path, **options)
         connection.set_trace_callback(reach)
         return connection
 
-    database._connect = traced
+    database.connect = traced
     if operation == "migrate":
         database.migrations = lambda: [*known, NEXT_MIGRATION]
     sys.addaudithook(lambda event, _: event in ("open", "os.rename", "os.remove", "os.mkdir") and reach())

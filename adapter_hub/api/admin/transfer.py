@@ -1,0 +1,158 @@
+"""Adapters in and out: registration and export, and vLLM's two routes."""
+
+import asyncio
+import re
+import tempfile
+import zipfile
+from collections.abc import Iterator
+from pathlib import Path
+from typing import IO
+
+import msgspec
+from litestar import Response, get, post
+from litestar.params import FromPath
+from litestar.response import Stream
+from msgspec import Struct
+
+from adapter_hub.api.admin.changes import admin_of
+from adapter_hub.api.http import uploads
+from adapter_hub.api.http.bodies import convert, parse_object, read_body, read_object
+from adapter_hub.api.http.paths import unescape
+from adapter_hub.api.http.service import Incoming, service_of
+from adapter_hub.api.http.wire import Answer, Json
+from adapter_hub.catalog.descriptions import AdapterRecord
+from adapter_hub.catalog.expectations import NOTHING, Expectation
+from adapter_hub.core.models import ModelSettings
+from adapter_hub.errors import BadRequest, Stale
+from adapter_hub.folders.search import Checkpoints
+from adapter_hub.folders.sources import Source
+from adapter_hub.settings import MIB
+
+
+class Registration(ModelSettings, kw_only=True):
+    name: str
+    path: str | None = None
+    repo: str | None = None
+    revision: str | None = None
+    subfolder: str = ""
+    checkpoints: Checkpoints | None = None
+    current: bool = True
+    origin: str | None = None
+    expect: Expectation = NOTHING
+
+
+class VllmAdapter(Struct):
+    lora_name: str
+    lora_path: str | None = None
+    load_inplace: bool = True  # vLLM's default is false, but scripts here have always replaced a name
+
+
+_OWN_FIELDS = set(Registration.__struct_fields__) - set(ModelSettings.__struct_fields__)
+_TEXT_FIELDS = {field.name for field in msgspec.structs.fields(Registration) if field.type in (str, str | None)}
+
+
+def _typed(fields: dict[str, str]) -> Json:
+    """Query and form values are text. Those that are not meant as text are read as JSON."""
+    typed: Json = parse_object(fields.pop("settings", "").encode())
+    for name, text in fields.items():
+        try:
+            typed[name] = text if name in _TEXT_FIELDS else msgspec.json.decode(text)
+        except (msgspec.DecodeError, RecursionError):
+            typed[name] = text
+    return typed
+
+
+async def _read_registration(request: Incoming, workspace: Path) -> tuple[Json, Path | None]:
+    fields, content_type = _typed(dict(request.query_params)), request.headers.get("content-type", "")
+    if isinstance(name := fields.get("name"), str):
+        admin_of(request).check_new_name(name)  # before a long upload, not after
+    start, chunks = await uploads.peek(request.stream())
+    limited = uploads.within(chunks, request.content_length, service_of(request).settings.max_upload)
+    if content_type.startswith("multipart/") and not start.lstrip().startswith(b"{"):
+        upload, more = await uploads.save_form(limited, content_type, workspace)
+        return fields | _typed(more), upload
+    if uploads.is_archive(start) and "content-encoding" not in request.headers:
+        return fields, await uploads.save_archive(limited, workspace)
+    return fields | await read_object(request, chunks), None
+
+
+@post("/admin/adapters", opt={"body": Registration})
+async def register(request: Incoming) -> Answer:
+    """Register a server folder or a Hugging Face repository, or upload a zip, a tar or a form of files."""
+    admin = admin_of(request)
+    async with admin.workspace() as workspace:
+        fields, upload = await _read_registration(request, workspace)
+        changes = {name: value for name, value in fields.items() if name not in _OWN_FIELDS}
+        ModelSettings().changed(changes)
+        body = convert(fields, Registration)
+        source = Source(
+            body.path, body.repo, upload, body.revision, body.subfolder, body.checkpoints, origin=body.origin
+        )
+        left = asyncio.ensure_future(request.receive())  # after the body, only a disconnect can come
+        try:
+            record = await admin.register(body.name, source, changes, workspace, body.current, body.expect, left.done)
+        finally:
+            left.cancel()
+    return Response(record, status_code=201 if record.added else 200)
+
+
+def _zip(folder: Path) -> IO[bytes]:
+    file = tempfile.TemporaryFile(dir=folder.parent)  # noqa: SIM115
+    with zipfile.ZipFile(file, "w") as archive:
+        for path in sorted(filter(Path.is_file, folder.rglob("*"))):
+            archive.write(path, path.relative_to(folder))
+    file.seek(0)
+    return file
+
+
+@get("/admin/adapters/{name:str}/export")
+async def export_adapter(request: Incoming, name: FromPath[str]) -> Answer:
+    """A zip of a folder that PEFT loads."""
+    admin = admin_of(request)
+    async with admin.workspace() as workspace:
+        version = await admin.export(unescape(name), workspace)
+        file = await asyncio.to_thread(_zip, workspace)
+
+    def blocks() -> Iterator[bytes]:
+        with file:
+            yield from iter(lambda: file.read(MIB), b"")
+
+    reference = f"{version.name}@{version.version}"
+    headers = {
+        "content-disposition": f'attachment; filename="{re.sub("[/:]", "-", reference)}.zip"',
+        "x-adapter-hub-model": reference,
+        "x-adapter-hub-digest": version.digest,
+    }
+    return Stream(blocks(), media_type="application/zip", headers=headers)
+
+
+@post("/v1/load_lora_adapter", status_code=200, opt={"body": VllmAdapter})
+async def load_lora_adapter(request: Incoming) -> str:
+    """vLLM's: register `lora_path`, or with no path serve an unloaded adapter again."""
+    admin, body = admin_of(request), await read_body(request, VllmAdapter)
+    name, unloaded = body.lora_name, Expectation(current=None)
+    try:
+        if body.lora_path:
+            async with admin.workspace() as workspace:
+                expect = NOTHING if body.load_inplace else unloaded
+                await admin.register(name, Source(body.lora_path), {}, workspace, expect=expect)
+        elif isinstance(await admin.listing.model(name), AdapterRecord):
+            await admin.roll_back(name, unloaded)
+    except Stale:
+        if not body.load_inplace:
+            raise BadRequest(
+                f"The lora adapter '{name}' has already been loaded. Set load_inplace to true to replace it.",
+                "lora_name",
+            ) from None
+    return f"Success: LoRA adapter '{name}' added successfully."
+
+
+@post("/v1/unload_lora_adapter", status_code=200, opt={"body": VllmAdapter})
+async def unload_lora_adapter(request: Incoming) -> str:
+    """vLLM's: stop serving a name. Its versions stay in the catalog."""
+    body = await read_body(request, VllmAdapter, {"lora_int_id": (...,)})
+    await admin_of(request).unload(body.lora_name)
+    return f"Success: LoRA adapter '{body.lora_name}' removed successfully."
+
+
+ROUTES = (register, export_adapter, load_lora_adapter, unload_lora_adapter)

@@ -1,0 +1,155 @@
+"""Adapters as their users see them. A field that is UNSET is left out of the JSON."""
+
+from collections.abc import Callable
+from dataclasses import dataclass
+from sqlite3 import Connection, Row
+
+import msgspec
+from msgspec import UNSET, Struct, UnsetType
+
+from adapter_hub.catalog.history import rollback_target
+from adapter_hub.catalog.names import BASE
+from adapter_hub.catalog.records import decode_settings, find_adapter
+from adapter_hub.core.models import ModelSettings, Report
+
+_VERSIONS = "SELECT * FROM versions JOIN contents USING (digest) WHERE name = ?"
+_USUAL_ROWS = 200
+HomeOf = Callable[[str, str | None], str | None]  # a layout and its trained_on, to the name of a base
+
+
+class VersionRecord(Struct, kw_only=True):
+    version: int
+    digest: str
+    step: int | None
+    source: str
+    created_at: float
+    trained_on: str | None
+    size: int
+    report: Report | UnsetType = UNSET
+    base: str | None  # None if it fits no base of this hub
+    resident: bool = False
+
+
+class HistoryEntry(Struct):
+    version: int | None
+    action: str
+    at: float
+
+
+class AdapterRecord(Struct, kw_only=True):
+    name: str
+    current: int | None
+    version: int | None  # the one that was asked for, or else the current one
+    digest: str | None = None
+    settings: ModelSettings
+    created_at: float
+    versions: list[VersionRecord]
+    version_count: int
+    aliases: dict[str, int | None]
+    base: str | None = None
+    resident: bool = False
+    # Only in the record of a single adapter:
+    report: Report | UnsetType = UNSET
+    history: list[HistoryEntry] | UnsetType = UNSET
+    history_count: int | UnsetType = UNSET
+    rollback_to: int | UnsetType | None = UNSET
+    # Only in the reply to a change:
+    previous: int | UnsetType | None = UNSET
+    added: list[int] | UnsetType = UNSET
+
+
+class BaseRecord(Struct, kw_only=True):
+    name: str = BASE
+    base: str
+    settings: ModelSettings
+    versions: list[VersionRecord] = []
+    aliases: dict[str, int | None] = {}
+
+
+class AliasRecord(Struct):
+    alias: str
+    target: str
+    previous: str | None
+
+
+@dataclass(frozen=True)
+class Page:
+    """Of versions and of history, counted from the newest."""
+
+    limit: int = _USUAL_ROWS
+    offset: int = 0
+
+
+@dataclass(frozen=True)
+class Describer:
+    db: Connection
+    home_of: HomeOf
+    resident: set[str]
+
+    def every(self, limit: int | None) -> list[AdapterRecord]:
+        rows = self.db.execute("SELECT * FROM adapters ORDER BY name").fetchall()
+        page = Page(limit or -1)  # SQLite's spelling of no limit
+        return [self._adapter(row, None, page, with_used=True, with_reports=False) for row in rows]
+
+    def one(self, reference: str, page: Page | None) -> AdapterRecord:
+        """With no page: the newest, and any older version that is current, aliased or asked for."""
+        name, chosen = find_adapter(self.db, reference)
+        row = self.db.execute("SELECT * FROM adapters WHERE name = ?", (name,)).fetchone()
+        page, with_used = page or Page(), page is None
+        record = self._adapter(row, chosen, page, with_used=with_used, with_reports=True)
+        sql = "SELECT version, action, at FROM history WHERE name = ? ORDER BY id DESC LIMIT ? OFFSET ?"
+        newest_first = self.db.execute(sql, (name, page.limit, page.offset)).fetchall()
+        record.history = [HistoryEntry(*entry) for entry in reversed(newest_first)]
+        record.history_count = self._count("history", name)
+        record.rollback_to = rollback_target(self.db, name)
+        return record
+
+    def _adapter(
+        self, row: Row, chosen: int | None, page: Page, *, with_used: bool, with_reports: bool
+    ) -> AdapterRecord:
+        name, current = row["name"], row["current"]
+        aliases = dict(self.db.execute("SELECT alias, version FROM aliases WHERE name = ? ORDER BY 1", (name,)))
+        sql = f"{_VERSIONS} ORDER BY version DESC LIMIT ? OFFSET ?"
+        rows = {found["version"]: found for found in self.db.execute(sql, (name, page.limit, page.offset))}
+        if with_used:
+            for number in {chosen, current, *aliases.values()} - {None, *rows}:
+                rows[number] = self._row(name, number)
+        shown = self._version(self._row(name, chosen or current), with_reports)
+        record = AdapterRecord(
+            name=name,
+            current=current,
+            version=chosen or current,
+            settings=decode_settings(row["settings"]),
+            created_at=row["created_at"],
+            versions=[self._version(rows[number], with_reports) for number in sorted(rows)],
+            version_count=self._count("versions", name),
+            aliases=aliases,
+            base=shown.base,
+            resident=shown.resident,
+        )
+        if record.version:
+            record.digest, record.report = shown.digest, shown.report
+        return record
+
+    def _row(self, name: str, version: int | None) -> Row:
+        """The newest, for None."""
+        if version is None:
+            return self.db.execute(f"{_VERSIONS} ORDER BY version DESC LIMIT 1", (name,)).fetchone()
+        return self.db.execute(f"{_VERSIONS} AND version = ?", (name, version)).fetchone()
+
+    def _version(self, row: Row, with_report: bool) -> VersionRecord:
+        return VersionRecord(
+            version=row["version"],
+            digest=row["digest"],
+            step=row["step"],
+            source=row["source"],
+            created_at=row["created_at"],
+            trained_on=row["trained_on"],
+            size=row["size"],
+            report=msgspec.json.decode(row["report"], type=Report) if with_report else UNSET,
+            base=self.home_of(row["layout"], row["trained_on"]),
+            resident=row["digest"] in self.resident,
+        )
+
+    def _count(self, table: str, name: str) -> int:
+        return self.db.execute(f"SELECT count(*) FROM {table} WHERE name = ?", (name,)).fetchone()[0]

@@ -1,0 +1,51 @@
+"""What can go wrong with a data folder, as errors that name the way back."""
+
+import errno
+import shlex
+import sqlite3
+from collections.abc import Iterator
+from contextlib import contextmanager
+from pathlib import Path
+
+import msgspec
+
+from adapter_hub.errors import CatalogDamaged, DiskFull, HubError, ReadOnly
+
+_FULL = (errno.ENOSPC, errno.EDQUOT, errno.EFBIG, errno.EIO)
+_DENIED = (errno.EROFS, errno.EACCES, errno.EPERM)
+
+
+def repair_command(data_dir: Path) -> str:
+    return f"adapter-hub repair --data-dir {shlex.quote(str(data_dir))}"
+
+
+def damaged(data_dir: Path, problem: str) -> CatalogDamaged:
+    return CatalogDamaged(
+        f"{problem} No stored file was removed. Stop every hub on this folder, and run: {repair_command(data_dir)}"
+    )
+
+
+def _name(error: Exception, data_dir: Path) -> HubError | None:
+    number, code = getattr(error, "errno", None), getattr(error, "sqlite_errorcode", 0) & 0xFF
+    if number in _FULL or code in (sqlite3.SQLITE_FULL, sqlite3.SQLITE_IOERR):
+        return DiskFull(
+            f"The disk that holds {data_dir} is full or failing ({error}), and nothing was changed. Free some space."
+        )
+    if number in _DENIED or code in (sqlite3.SQLITE_READONLY, sqlite3.SQLITE_PERM, sqlite3.SQLITE_CANTOPEN):
+        return ReadOnly(
+            f"The folder {data_dir} is read-only or closed to this user ({error}), and nothing was changed. "
+            "Check its owner, its permissions and how its disk is mounted."
+        )
+    if code in (sqlite3.SQLITE_CORRUPT, sqlite3.SQLITE_NOTADB) or isinstance(error, msgspec.DecodeError):
+        return damaged(data_dir, f"The catalog is damaged ({error}).")
+    return None
+
+
+@contextmanager
+def storage_errors(data_dir: Path) -> Iterator[None]:
+    try:
+        yield
+    except (OSError, sqlite3.Error, msgspec.DecodeError) as error:
+        if named := _name(error, data_dir):
+            raise named from error
+        raise

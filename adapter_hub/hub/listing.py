@@ -1,0 +1,49 @@
+"""The catalog as this hub sees it: what fits its bases, and what is on the device."""
+
+import asyncio
+from collections.abc import Callable
+from typing import TypeVar
+
+from adapter_hub.catalog.descriptions import AdapterRecord, BaseRecord, Describer, Page
+from adapter_hub.hub.hub import Hub
+
+T = TypeVar("T")
+
+
+class Listing:
+    def __init__(self, hub: Hub) -> None:
+        self._hub, self._models, self._catalog = hub, hub.models, hub.catalog
+
+    async def adapters(self, limit: int | None = None) -> list[AdapterRecord]:
+        """In brief, each with all its versions or with the newest `limit`."""
+        return await self._read(lambda describer: describer.every(limit))
+
+    async def model(self, reference: str, page: Page | None = None) -> AdapterRecord | BaseRecord:
+        if (base := self._models.base_called(reference)) is None:
+            return await self.adapter(reference, page)
+        settings = await asyncio.to_thread(self._catalog.records.base_settings, base.backend.info.name)
+        return BaseRecord(base=base.name, settings=settings)
+
+    async def adapter(self, reference: str, page: Page | None = None) -> AdapterRecord:
+        record = await self._read(lambda describer: describer.one(reference, page))
+        served = {base.name: base.backend.info.name for base in self._hub.bases}
+        for report, base in [(record.report, record.base), *((v.report, v.base) for v in record.versions)]:
+            if report and base and report.base != served[base]:
+                report.warnings.append(f"It was proved on {report.base}, and this hub serves {served[base]}.")
+        return record
+
+    async def aliases(self) -> dict[str, str]:
+        return await asyncio.to_thread(self._catalog.records.aliases)
+
+    async def _read(self, describe: Callable[[Describer], T]) -> T:
+        resident = {digest for base in self._hub.bases for digest in base.backend.stats().resident}
+
+        def read() -> T:
+            with self._catalog.database.read() as db:
+                return describe(Describer(db, self._home_of, resident))
+
+        return await asyncio.to_thread(read)
+
+    def _home_of(self, layout: str, trained_on: str | None) -> str | None:
+        base = self._models.home_of(layout, trained_on)
+        return base.name if base else None
