@@ -75,6 +75,7 @@ class Settings:
     log_format: LogFormat = "text"
     response_days: float = 30
     cut_response_event: CutResponseEvent = "incomplete"
+    llama_server_replies: bool = False
 
     replicas: int = 0
     ray_address: str | None = None

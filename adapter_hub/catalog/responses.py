@@ -6,6 +6,7 @@ from typing import Any
 import msgspec
 
 from adapter_hub.catalog.database import Database
+from adapter_hub.catalog.faults import storage_errors
 from adapter_hub.errors import NotFound
 
 
@@ -27,17 +28,28 @@ class ResponseStore:
         with self._database.write() as db:
             db.execute("DELETE FROM responses WHERE created_at < ?", (self._oldest,))
 
+    def body(self, response_id: str) -> bytes:
+        """As JSON: with log-probabilities it can be so large that decoding it would hold the GIL."""
+        return self._column("CAST(body AS BLOB)", response_id)
+
+    def items(self, response_id: str) -> list[Any]:
+        """The conversation up to the response's end."""
+        with storage_errors(self._database.data_dir):
+            return msgspec.json.decode(self._column("CAST(items AS BLOB)", response_id))
+
     def load(self, response_id: str) -> tuple[dict[str, Any], list[Any]]:
-        """A response's body, and the conversation up to its end."""
-        sql = "SELECT body, items FROM responses WHERE id = ? AND created_at >= ?"
-        for body, items in self._database.query(sql, response_id, self._oldest):
-            return msgspec.json.decode(body), msgspec.json.decode(items)
+        return msgspec.json.decode(self.body(response_id)), self.items(response_id)
+
+    def delete(self, response_id: str) -> None:
+        self._column("id", response_id)
+        with self._database.write() as db:
+            db.execute("DELETE FROM responses WHERE id = ?", (response_id,))
+
+    def _column(self, column: str, response_id: str) -> Any:
+        sql = f"SELECT {column} FROM responses WHERE id = ? AND created_at >= ?"
+        for (value,) in self._database.query(sql, response_id, self._oldest):
+            return value
         raise NotFound(
             f"There is no stored response {response_id[:80]!r}. Responses are kept for {self._days:g} days, "
             "unless they were made with store: false."
         )
-
-    def delete(self, response_id: str) -> None:
-        self.load(response_id)
-        with self._database.write() as db:
-            db.execute("DELETE FROM responses WHERE id = ?", (response_id,))

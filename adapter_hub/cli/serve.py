@@ -74,6 +74,14 @@ def serve(
         config.CutResponseEvent,
         _option("CUT_RESPONSE_EVENT", "The last event of a cut Responses stream.", _CLIENTS),
     ] = "incomplete",
+    llama_server_replies: Annotated[
+        bool,
+        _option(
+            "LLAMA_SERVER_REPLIES",
+            "Where llama-server and OpenAI spell a reply differently, follow llama-server.",
+            _CLIENTS,
+        ),
+    ] = False,
     response_days: Annotated[
         float, _option("RESPONSE_DAYS", "How long stored responses are kept.", _CLIENTS, min=0)
     ] = Settings.response_days,
