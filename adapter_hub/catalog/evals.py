@@ -1,13 +1,13 @@
-"""Stored evaluation runs. Their plans and results are JSON that `evals` owns."""
+"""Stored evaluation runs. Their plans and results are JSON that `evals` owns. Every method blocks."""
 
 import time
-from collections.abc import Iterable
 from sqlite3 import Row
 
 from adapter_hub.catalog.database import Database
 from adapter_hub.errors import NotFound
 
 _RUNS = "SELECT *, (SELECT count(*) FROM eval_results WHERE run = id) AS done FROM eval_runs"
+_IS_RUNNING = "SELECT 1 FROM eval_runs WHERE id = ? AND status = 'running'"
 
 
 class EvalStore:
@@ -25,24 +25,53 @@ class EvalStore:
     def runs(self) -> list[Row]:
         return self._database.query(f"{_RUNS} ORDER BY created_at DESC")
 
+    def running(self) -> list[Row]:
+        return self._database.query(f"{_RUNS} WHERE status = 'running' ORDER BY created_at")
+
+    def find(self, dataset: str, plan: str) -> str | None:
+        """The newest run of just this data and plan that is done, or will be."""
+        rows = self._database.query(
+            "SELECT id FROM eval_runs WHERE dataset = ? AND plan = ? AND status IN ('done', 'running') "
+            "ORDER BY created_at DESC",
+            dataset,
+            plan,
+        )
+        return rows[0]["id"] if rows else None
+
+    def is_running(self, run_id: str) -> bool:
+        return bool(self._database.query(_IS_RUNNING, run_id))
+
     def run(self, run_id: str) -> Row:
         for row in self._database.query(f"{_RUNS} WHERE id = ?", run_id):
             return row
         raise NotFound(f"There is no evaluation {run_id[:80]!r}. GET /admin/evals lists them.")
 
     def examples(self, dataset: str) -> str:
-        return self._database.query("SELECT examples FROM datasets WHERE digest = ?", dataset)[0][0]
+        for row in self._database.query("SELECT examples FROM datasets WHERE digest = ?", dataset):
+            return row["examples"]
+        raise NotFound("That evaluation has just been deleted.")
 
-    def results(self, run_id: str) -> list[Row]:
-        return self._database.query("SELECT model, example, result FROM eval_results WHERE run = ? ORDER BY 2", run_id)
+    def results(self, run_id: str, model: str, examples: range) -> dict[int, str]:
+        sql = "SELECT example, result FROM eval_results WHERE run = ? AND model = ? AND example BETWEEN ? AND ?"
+        return dict(self._database.query(f"{sql} ORDER BY 1", run_id, model, examples.start, examples.stop - 1))
 
-    def add_results(self, run_id: str, results: Iterable[tuple[str, int, str]]) -> bool:
+    def finished_by_all(self, run_id: str, models: int) -> list[int]:
+        sql = "SELECT example FROM eval_results WHERE run = ? GROUP BY 1 HAVING count(*) = ? ORDER BY 1"
+        return [row["example"] for row in self._database.query(sql, run_id, models)]
+
+    def add_result(self, run_id: str, model: str, example: int, result: str) -> bool:
         """Returns False if the run has been stopped, perhaps through another hub."""
         with self._database.write() as db:
-            if not db.execute("SELECT 1 FROM eval_runs WHERE id = ? AND status = 'running'", (run_id,)).fetchone():
+            if not db.execute(_IS_RUNNING, (run_id,)).fetchone():
                 return False
-            db.executemany("INSERT OR IGNORE INTO eval_results VALUES (?, ?, ?, ?)", [(run_id, *r) for r in results])
+            db.execute("INSERT OR IGNORE INTO eval_results VALUES (?, ?, ?, ?)", (run_id, model, example, result))
             return True
+
+    def restart(self, run_id: str, plan: str) -> None:
+        with self._database.write() as db:
+            if db.execute(_IS_RUNNING, (run_id,)).fetchone():
+                db.execute("DELETE FROM eval_results WHERE run = ?", (run_id,))
+                db.execute("UPDATE eval_runs SET plan = ? WHERE id = ?", (plan, run_id))
 
     def stop(self, run_id: str, status: str, error: str | None = None) -> None:
         with self._database.write() as db:

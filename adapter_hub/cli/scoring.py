@@ -19,6 +19,7 @@ from adapter_hub.errors import BadRequest
 Json = dict[str, Any]
 Scorer = Callable[[Json], float]
 _METRICS = ("loss", "exact_match", "json_valid", "truncated", "tokens_per_second", "score")
+_NEEDS = {"score": "a --scorer", "json_valid": "replies to rows that expect a JSON object or array"}
 _OPERATORS = {">=": operator.ge, "<=": operator.le, ">": operator.gt, "<": operator.lt}
 
 
@@ -46,7 +47,7 @@ def load_scorer(reference: str) -> Scorer:
 
 
 def add_scores(report: Json, rows: list[Json], scorer: Scorer) -> None:
-    from adapter_hub.evals.metrics import paired_difference
+    from adapter_hub.evals.metrics import paired_differences
 
     scores: dict[str, dict[int, float]] = defaultdict(dict)
     for row in rows:
@@ -57,7 +58,7 @@ def add_scores(report: Json, rows: list[Json], scorer: Scorer) -> None:
         metrics["score"] = sum(own.values()) / len(own) if own else None
         if metrics["versus_baseline"]:
             ours, theirs = ([(side[index], 1.0) for index in own if index in baseline] for side in (own, baseline))
-            metrics["versus_baseline"]["score"] = paired_difference(ours, theirs)
+            metrics["versus_baseline"] |= paired_differences({"score": (ours, theirs)})
 
 
 @dataclass(frozen=True)
@@ -76,13 +77,18 @@ class Threshold:
         return cls(match[1], match[2], None if match[3] == "baseline" else float(match[3]))
 
     def failures(self, report: Json) -> list[str]:
-        """Every model but the baseline must pass; alone, the baseline must."""
-        models = report["models"]
+        models, exempt = report["models"], exempt_from_gate(report)
         bound = models[report["baseline"]].get(self.metric) if self.bound is None else self.bound
-        judged = [name for name in models if name != report["baseline"]] or list(models)
-        values = {name: models[name].get(self.metric) for name in judged}
-        return [
-            f"{name}: {self.metric} is {value}, and must be {self.sign} {bound}"
-            for name, value in values.items()
-            if value is None or bound is None or not _OPERATORS[self.sign](value, bound)
-        ]
+        failures = []
+        for name in (name for name in models if name != exempt):
+            if (value := models[name].get(self.metric)) is None or bound is None:
+                needs = _NEEDS.get(self.metric, "a --max-tokens above 0")
+                failures.append(f"{name}: {self.metric} was not measured. It needs {needs}")
+            elif not _OPERATORS[self.sign](value, bound):
+                failures.append(f"{name}: {self.metric} is {value}, and must be {self.sign} {bound}")
+        return failures
+
+
+def exempt_from_gate(report: Json) -> str | None:
+    """The baseline is only a yardstick, unless it is all that there is to judge."""
+    return report["baseline"] if len(report["models"]) > 1 else None

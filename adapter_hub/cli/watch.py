@@ -1,20 +1,102 @@
+import json
+import os
 import time
+from collections.abc import Iterator
+from hashlib import sha256
 from pathlib import Path
-from typing import Annotated
+from typing import TYPE_CHECKING, Annotated, Any
 
+import platformdirs
 import typer
 
-from adapter_hub.cli.evals import MaxTokens, print_report, run_evaluation
+from adapter_hub.cli.eval_report import print_report
+from adapter_hub.cli.evals import MaxTokens, run_evaluation
 from adapter_hub.cli.options import DEFAULT_URL, Key, Url, connect
 from adapter_hub.cli.output import REFUSED, errors, out
 from adapter_hub.errors import HubError
 
-Stamp = tuple[tuple[str, int, int], ...]
+if TYPE_CHECKING:
+    from adapter_hub.client import Client
+    from adapter_hub.folders.search import Candidate
+
+Json = dict[str, Any]
 _SETTLED_SECONDS = 2
 
 
-def _stamp(folder: Path) -> Stamp:
-    return tuple((path.name, path.stat().st_size, path.stat().st_mtime_ns) for path in sorted(folder.iterdir()))
+class _Registrar:
+    """Registers checkpoints, and remembers them on disk, so that a restart brings no removed version back."""
+
+    def __init__(self, client: "Client", name: str, folder: Path) -> None:
+        self._client, self._name = client, name
+        key = sha256(os.fsencode(f"{name} {folder}")).hexdigest()[:32]
+        self._file = platformdirs.user_state_path("adapter-hub", appauthor=False) / "watch" / f"{key}.json"
+        self._notes: dict[str, Json] = json.loads(self._file.read_text()) if self._file.is_file() else {}
+
+    def _show(self, reference: str) -> Json | None:
+        from adapter_hub.client import adapter_path
+
+        try:
+            return self._client.get(adapter_path(reference))
+        except HubError as error:
+            if error.status != 404:
+                raise
+            return None
+
+    def register(self, checkpoint: "Candidate", stamp: str) -> str | None:
+        """The checkpoint's version, or None if somebody has removed that."""
+        from adapter_hub.client import files_to_upload
+
+        # A name that was deleted whole, or the same name on another hub, has another creation time.
+        note = self._notes.get(stamp, {})
+        adapter = note and self._show(self._name)
+        is_same = adapter and adapter["created_at"] == note["created_at"]
+        if is_same and not self._show(f"{self._name}@{note['digest']}"):
+            out.print(f"Step {checkpoint.step} was {note['reference']}, which has been removed.")
+            return None
+        fields = {"name": self._name, "current": False, "origin": str(checkpoint.folder)}
+        record = self._client.upload(files_to_upload([checkpoint]), fields)
+        reference = f"{record['name']}@{record['version']}"
+        out.print(f"Step {checkpoint.step} is {reference}{'' if record['added'] else ' already'}.")
+        self._remember(stamp, {"reference": reference, "digest": record["digest"], "created_at": record["created_at"]})
+        return reference
+
+    def _remember(self, stamp: str, note: Json) -> None:
+        self._notes[stamp] = note
+        try:
+            self._file.parent.mkdir(parents=True, exist_ok=True)
+            (draft := self._file.with_suffix(f".{os.getpid()}")).write_text(json.dumps(self._notes))
+            draft.replace(self._file)
+        except OSError as error:
+            errors.print(f"warning: a restart may add removed versions again ({error}).", style="yellow")
+
+
+def _settled(folder: Path, at_once: bool) -> Iterator[tuple["Candidate", str]]:
+    """Each finished checkpoint that is no longer being written, with a stamp that changes if it does."""
+    from adapter_hub.folders.search import checkpoints_of
+
+    for checkpoint in checkpoints_of(folder)[0] if folder.is_dir() else []:
+        try:
+            stats = {path.name: path.stat() for path in sorted(checkpoint.folder.iterdir())}
+        except FileNotFoundError:  # the trainer has just rotated it away
+            continue
+        if at_once or all(abs(time.time() - stat.st_mtime) >= _SETTLED_SECONDS for stat in stats.values()):
+            files = [(name, stat.st_size, stat.st_mtime_ns) for name, stat in stats.items()]
+            yield checkpoint, sha256(ascii((checkpoint.folder.name, files)).encode()).hexdigest()[:32]
+
+
+def _wait_for_hub(client: "Client") -> None:
+    is_announced = False
+    while True:
+        try:
+            client.get("/admin/status")
+            return
+        except HubError as error:
+            if error.status != 503:
+                raise
+        if not is_announced:
+            errors.print("Waiting for the hub to load its base.", style="dim")
+        is_announced = True
+        time.sleep(0.5)
 
 
 def watch(
@@ -32,36 +114,28 @@ def watch(
     key: Key = None,
 ) -> None:
     """Register each finished checkpoint of a training run as a version, without making it current."""
-    from adapter_hub.client import Unreachable, files_to_upload
     from adapter_hub.evals.datasets import read_dataset
-    from adapter_hub.folders.search import checkpoints_of
 
     client, folder = connect(url, key), folder.resolve()
-    client.get("/admin/status")
     if data:
         read_dataset(data.read_bytes(), data.name)
     if once and not folder.is_dir():
         raise typer.BadParameter(f"There is no folder {folder}.")
+    _wait_for_hub(client)
     errors.print(f"Watching {folder} for checkpoints.", style="dim")
-    handled: dict[Path, Stamp] = {}
-    refused = False
+    registrar, handled, refused = _Registrar(client, name or folder.name, folder), set[str](), False
     while True:
-        for checkpoint in checkpoints_of(folder)[0] if folder.is_dir() else []:
+        for checkpoint, stamp in _settled(folder, at_once=once):
+            if stamp in handled:
+                continue
+            handled.add(stamp)
             try:
-                stamp = _stamp(checkpoint.folder)
-                is_fresh = abs(time.time() - max(modified for *_, modified in stamp) / 1e9) < _SETTLED_SECONDS
-                if handled.get(checkpoint.folder) == stamp or (is_fresh and not once):
-                    continue
-                handled[checkpoint.folder] = stamp
-                fields = {"name": name or folder.name, "current": False, "origin": str(checkpoint.folder)}
-                record = client.upload(files_to_upload([checkpoint]), fields)
-                reference = f"{record['name']}@{record['version']}"
-                out.print(f"Step {checkpoint.step} is {reference}{'' if record['added'] else ' already'}.")
-                if data and record["added"]:
-                    print_report(run_evaluation(client, data, [reference], baseline, max_tokens))
+                if (reference := registrar.register(checkpoint, stamp)) and data:
+                    fields = {"models": [reference], "baseline": baseline, "max_tokens": max_tokens}
+                    print_report(run_evaluation(client, data, reuse=True, **fields))
             except (HubError, OSError) as error:  # OSError: the trainer has just rotated it away
-                if isinstance(error, Unreachable):
-                    handled.pop(checkpoint.folder)
+                if isinstance(error, HubError) and (error.code == "unreachable" or error.status == 503):
+                    handled.remove(stamp)  # the hub is restarting
                 errors.print(f"{checkpoint.folder.name}: {error}", style="red", soft_wrap=True)
                 refused = True
         if once:

@@ -1,12 +1,13 @@
 """One row's result, a model's metrics, and paired differences between two models."""
 
 import json
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
 import numpy as np
 from msgspec import Struct
 
+Interval = dict[str, float]  # a difference, and its low and high ends
 _RESAMPLES = 2000
 _LOSS_MARGIN = 1e-3  # below this, a difference in a row's loss is rounding
 
@@ -20,6 +21,7 @@ class Result(Struct, frozen=True):
     truncated: bool = False
     output_tokens: int = 0
     seconds: float = 0.0
+    expects_json: bool = False  # a fact of the example, filled in when a result is read
 
     @property
     def loss(self) -> float:
@@ -27,14 +29,14 @@ class Result(Struct, frozen=True):
 
 
 # Each metric is one sum over another, which is what lets one bootstrap serve them all.
+Pairs = Sequence[tuple[float, float]]
 Ratio = Callable[[Result], tuple[float, float]]
 METRICS: dict[str, Ratio] = {
     "loss": lambda r: (r.nll, r.scored_tokens),
     "exact_match": lambda r: (r.exact_match, r.output is not None),
-    "json_valid": lambda r: (r.json_valid, r.output is not None),
+    "json_valid": lambda r: (r.json_valid and r.expects_json, r.output is not None and r.expects_json),
     "truncated": lambda r: (r.truncated, r.output is not None),
 }
-LOWER_IS_BETTER = ("loss", "truncated")
 
 
 def _refuse_constant(name: str) -> None:
@@ -49,7 +51,7 @@ def is_json(text: str) -> bool:
     return True
 
 
-def _ratio(pairs: Sequence[tuple[float, float]]) -> float | None:
+def _ratio(pairs: Pairs) -> float | None:
     total = sum(pair[1] for pair in pairs)
     return sum(pair[0] for pair in pairs) / total if total else None
 
@@ -60,23 +62,27 @@ def measure(results: Sequence[Result]) -> dict[str, Any]:
     return values | {"tokens_per_second": speed, "rows": len(results)}
 
 
-def paired_difference(
-    ours: Sequence[tuple[float, float]], theirs: Sequence[tuple[float, float]]
-) -> dict[str, float] | None:
-    """The difference of two ratios over the same rows, with a 95% interval from resampling the rows."""
-    first, second = _ratio(ours), _ratio(theirs)
-    if first is None or second is None:
-        return None
-    table = np.hstack([np.array(ours, dtype=float), np.array(theirs, dtype=float)])  # [rows, 4]
-    random, rows = np.random.default_rng(0), len(table)
+def paired_differences(sides: Mapping[str, tuple[Pairs, Pairs]]) -> dict[str, Interval | None]:
+    """Each metric's ratio minus the baseline's on the same rows, with a 95% interval from resampling them."""
+    found: dict[str, Interval | None] = dict.fromkeys(sides)
+    measured = [name for name, pair in sides.items() if None not in map(_ratio, pair)]
+    if not measured:
+        return found
+    table = np.hstack([np.array(side, dtype=float) for name in measured for side in sides[name]])
+    random, rows = np.random.default_rng(0), len(table)  # table: [rows, 4 * metrics]
     sums = np.array([np.bincount(random.integers(rows, size=rows), minlength=rows) @ table for _ in range(_RESAMPLES)])
-    low, high = np.percentile(sums[:, 0] / sums[:, 1] - sums[:, 2] / sums[:, 3], [2.5, 97.5])
-    return {"difference": first - second, "low": float(low), "high": float(high)}
+    for name, own in zip(measured, np.hsplit(sums, len(measured)), strict=True):
+        own = own[own[:, 1] > 0]  # a resample can miss every row that the metric counts
+        low, high = np.percentile(own[:, 0] / own[:, 1] - own[:, 2] / own[:, 3], [2.5, 97.5])
+        ours, theirs = (_ratio(side) or 0.0 for side in sides[name])
+        found[name] = {"difference": ours - theirs, "low": float(low), "high": float(high)}
+    return found
 
 
 def change(result: Result, baseline: Result) -> str | None:
-    """`better` or `worse`: by exact match, then by JSON validity, then by loss."""
-    for ours, theirs in ((result.exact_match, baseline.exact_match), (result.json_valid, baseline.json_valid)):
+    """`better` or `worse`: by exact match, then by valid JSON where that is expected, then by loss."""
+    for metric in ("exact_match", "json_valid"):
+        ours, theirs = (METRICS[metric](side)[0] for side in (result, baseline))
         if ours != theirs:
             return "better" if ours else "worse"
     if abs(result.loss - baseline.loss) < _LOSS_MARGIN:
@@ -84,9 +90,7 @@ def change(result: Result, baseline: Result) -> str | None:
     return "better" if result.loss < baseline.loss else "worse"
 
 
-def compare(pairs: Sequence[tuple[Result, Result]]) -> dict[str, Any]:
-    changes = [change(*pair) for pair in pairs]
-    return {
-        name: paired_difference([ratio(ours) for ours, _ in pairs], [ratio(theirs) for _, theirs in pairs])
-        for name, ratio in METRICS.items()
-    } | {"better": changes.count("better"), "worse": changes.count("worse")}
+def compare(ours: Sequence[Result], theirs: Sequence[Result]) -> dict[str, Any]:
+    changes = [change(*pair) for pair in zip(ours, theirs, strict=True)]
+    sides = {name: (list(map(ratio, ours)), list(map(ratio, theirs))) for name, ratio in METRICS.items()}
+    return paired_differences(sides) | {verdict: changes.count(verdict) for verdict in ("better", "worse")}

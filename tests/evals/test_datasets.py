@@ -32,6 +32,10 @@ SAME = {
     "spaced.csv": CSV.replace("prompt,", "prompt, ").replace(",007", ", 007").replace(",five", ', "five"'),
     "excel.csv": CSV.replace("\n", "\r\n").encode("utf-8-sig"),
     "titled.csv": 'Held-out rows;;\n\n PROMPT ;Completion;\n"Café, or ""tea""?\nChoose.";007;\n;;\n"2;3";five;\n',
+    "conversations.csv": "Conversations\n\n" + CSV,
+    "indexed.csv": ',prompt,completion\n0,"Café, or ""tea""?\nChoose.",007\n1,2;3,five\n',
+    **{f"{name}.jsonl": PLAIN.encode(name) for name in ("utf-16-le", "utf-16-be", "utf-32")},
+    "marked-twice.csv": ("\ufeff" + CSV + "\x1a").encode("utf-8-sig"),
     "unicode.txt": 'prompt\tcompletion\n"Café, or ""tea""?\nChoose."\t007\n2;3\tfive'.encode("utf-16"),
 }
 
@@ -49,9 +53,44 @@ def test_alpacas_input_follows_its_instruction_and_other_fields_are_kept():
     assert (example.expected, example.extra) == ("7", {"id": 3})
 
 
+def read_row(**row):
+    return read_dataset(json.dumps(row).encode(), "a.jsonl")[0]
+
+
+@pytest.mark.parametrize(("answer", "text"), [(3.5, "3.5"), (True, "true"), (False, "false"), (0, "0")])
+def test_a_number_or_truth_value_is_an_answer_as_json_spells_it(answer, text):
+    example = read_row(question="q", answer=answer)
+    assert example.expected == text and not example.expects_json
+
+
+@pytest.mark.parametrize("history", [[["a", "b"]], '[["a", "b"]]', turns("a", "b")])
+def test_history_comes_between_the_system_prompt_and_the_prompt(history):
+    example = read_row(system="s", history=history, instruction="c", output="d")
+    assert [(m["role"][0], m["content"]) for m in example.messages] == [("s", "s"), ("u", "a"), ("a", "b"), ("u", "c")]
+
+
+def test_a_title_called_conversations_is_told_from_a_column_called_so():
+    cell = json.dumps(turns("a", "b")).replace('"', '""')
+    for title in ("", "Conversations\n", "Messages,\nfrom March\n"):
+        (example,) = read_dataset(f'{title}conversations\n"{cell}"\n'.encode(), "a.csv")
+        assert example.expected == "b"
+
+
+def chat_with(**more):
+    return json.dumps({"messages": [{"role": "system", "content": "s"}, *turns("a", "b")]} | more)
+
+
 @pytest.mark.parametrize(
     ("name", "content", "problem"),
     [
+        ("a.csv", "prompt,completion,\nHello, who are you,I am a bot\n", "line 2: it has 3 cells under 2 headers"),
+        ("a.csv", "prompt,,completion\nHello, you,Hi\n", "none for ' you'"),
+        ("a.jsonl", chat_with(system="other"), "two different system prompts"),
+        ("a.jsonl", chat_with(context="a passage"), "leave out its context"),
+        ("a.jsonl", chat_with(images=["a.png"]), "its images field cannot be shown"),
+        ("a.jsonl", chat_with(history=[["a"]]), "[prompt, reply] pairs"),
+        ("a.jsonl", chat_with(tools=[{"type": "web_search"}]), "not a function with a name"),
+        ("a.jsonl", '{"prompt": "p", "completion": NaN}', "NaN, not text"),
         ("a.jsonl", PLAIN + '\n{"prompt": "p"\n' + PLAIN, "line 4: it is not valid JSON"),
         ("a.jsonl", PLAIN + '{"prompt": "p"}', "line 3: it has no expected reply"),
         ("a.jsonl", '{"prompt": "p", "completion": "a", "output": "b"}', "line 1: it has both completion and output"),

@@ -4,11 +4,13 @@ import json
 import random
 import shutil
 import subprocess
+import threading
 import time
 
 import pytest
 
-from adapter_hub.evals.metrics import paired_difference
+from adapter_hub.evals.metrics import Result, change, compare, measure, paired_differences
+from tests.evals.helpers import finished
 from tests.support import tiny
 from tests.support.hubs import COMMAND, running_hub, saying, wait_for
 
@@ -18,14 +20,15 @@ ROWS = [
 ]
 
 
+@pytest.fixture(autouse=True)
+def own_state_folder(tmp_path, monkeypatch):
+    monkeypatch.setenv("XDG_STATE_HOME", str(tmp_path / "state"))
+
+
 @pytest.fixture
 def data(tmp_path):
     (path := tmp_path / "heldout.jsonl").write_text("".join(json.dumps(row) + "\n" for row in ROWS))
     return path
-
-
-def finished(hub, run_id):
-    return wait_for(lambda: (run := hub.ok("GET", f"/admin/evals/{run_id}"))["status"] != "running" and run)
 
 
 def test_loss_equals_pefts_on_the_training_text_of_each_adapters_own_template(hub, base, adapters, folder, data):
@@ -99,10 +102,73 @@ def test_the_paired_interval_covers_the_truth_and_is_narrower_than_the_rows_spre
     rng, covered = random.Random(0), 0
     for _ in range(40):
         theirs = [rng.gauss(5, 3) for _ in range(50)]
-        interval = paired_difference([(x + rng.gauss(0.2, 0.3), 1) for x in theirs], [(x, 1) for x in theirs])
+        sides = [(x + rng.gauss(0.2, 0.3), 1) for x in theirs], [(x, 1) for x in theirs]
+        interval = paired_differences({"loss": sides})["loss"]
         covered += interval["low"] < 0.2 < interval["high"]
         assert interval["high"] - interval["low"] < 0.3
     assert 34 <= covered < 40
+
+
+def test_valid_json_counts_only_where_json_is_expected():
+    def pair(expects_json):
+        ruined = Result(4.28, 1, '{"a": 1}', json_valid=True, expects_json=expects_json)
+        return ruined, Result(0.67, 1, "Some prose.", expects_json=expects_json)
+
+    assert (change(*pair(False)), change(*pair(True))) == ("worse", "better")
+    assert measure(pair(False))["json_valid"] is None
+    ours, theirs = zip(pair(True), pair(False), pair(False), strict=True)
+    assert compare(ours, theirs)["json_valid"] == {"difference": 1, "low": 1, "high": 1}
+
+
+def test_a_gate_says_whom_it_exempts_and_baseline_none_exempts_nobody(hub, adapters, data):
+    hub.add("m", adapters[0])
+    hub.add("m", adapters[1])
+    run = finished(hub, hub.ok("POST", "/admin/evals", models=["m@*"], data=ROWS, max_tokens=0)["id"])
+    (low, _), (high, worst) = sorted((model["loss"], name) for name, model in run["models"].items())
+    gate = ["eval", data, "--models", f"{worst},m@*", "--max-tokens", 0, "--threshold", f"loss<{(low + high) / 2}"]
+    lenient = hub.cli(*gate)
+    assert f"{worst} is the baseline, so the thresholds exempt it" in lenient.stderr
+    assert all(part in lenient.stdout for part in ("m@2 (current)", "in float32", "not shown: id"))
+    strict = json.loads(hub.cli(*gate, "--baseline", "none", "--json", expect=4).stdout)
+    assert (strict["baseline"], strict["exempt"], len(strict["failures"])) == (None, None, 1)
+    assert strict["failures"][0].startswith(worst)
+    assert "Choose a baseline" in hub.get(f"/admin/evals/{strict['id']}/rows?changed=any").text
+
+
+def test_a_rows_tools_history_and_template_switch_reach_the_prompt(hub, adapters):
+    hub.add("a", adapters[0], chat_template=tiny.template("qwen3"), think="native")
+    function = {"name": "rain", "description": "Is it wet?", "parameters": {"type": "object"}}
+    switch = {"enable_thinking": False}
+    row = {"instruction": "c", "output": "d", "history": [["a", "b"]], "chat_template_kwargs": switch}
+    tools = [{"type": "function", "function": function}]
+    messages = [
+        {"role": role, "content": text} for role, text in zip(("user", "assistant", "user"), "abc", strict=True)
+    ]
+    prompt = hub.prompt(model="a", messages=messages, tools=tools, chat_template_kwargs=switch)["tokens"]
+    seen = []
+    hub.puppet.before_step = lambda chunks: seen.extend(list(chunk.job.prompt) for chunk in chunks)
+    rows = [row | {"tools": spelling} for spelling in (tools, json.dumps([function]))]
+    run = finished(hub, hub.ok("POST", "/admin/evals", models=["a"], data=rows, max_tokens=1)["id"])
+    assert run["done"] == 2 and prompt in seen and all(ids[: len(prompt)] == prompt for ids in seen)
+
+
+def test_watch_waits_for_the_hub_evaluates_known_checkpoints_once_and_leaves_removed_ones_out(
+    base, adapters, data, tmp_path
+):
+    for step, source in enumerate(adapters, 1):
+        shutil.copytree(source, tmp_path / "run" / f"checkpoint-{step}")
+    once = ["watch", tmp_path / "run", "--once"]
+    with running_hub(base, tmp_path / "data", loading=(loaded := threading.Event())) as hub:
+        with subprocess.Popen([*COMMAND, *once, "--url", hub.url], stderr=subprocess.PIPE, text=True) as watcher:
+            first_line = watcher.stderr.readline()
+            loaded.set()
+            assert "Waiting" in first_line and watcher.wait(120) == 0
+        hub.ok("DELETE", "/admin/adapters/run@3")
+        for _ in range(2):
+            printed = hub.cli(*once, "--eval", data, "--max-tokens", 0).stdout
+            assert "Step 3 was run@3, which has been removed" in printed and printed.count("Lowest loss") == 2
+            assert [run["models"][0] for run in hub.ok("GET", "/admin/evals")["data"]] == ["run@2", "run@1"]
+        assert [version["step"] for version in hub.ok("GET", "/admin/adapters/run")["versions"]] == [1, 2]
 
 
 def test_watch_registers_each_finished_checkpoint_without_making_it_current(hub, adapters, expected, data, tmp_path):

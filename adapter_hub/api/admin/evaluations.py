@@ -2,77 +2,103 @@
 
 import asyncio
 import json
+from itertools import islice
 from typing import Annotated, Any
 
-from litestar import Response, delete, get, post
+from litestar import delete, get, post
 from litestar.params import FromPath
+from litestar.response import Stream
 from msgspec import Meta, Struct
 
+from adapter_hub.api.admin.compare import compare
 from adapter_hub.api.http.bodies import read_body
-from adapter_hub.api.http.service import Incoming, service_of
+from adapter_hub.api.http.service import Incoming, hub_of, service_of
 from adapter_hub.api.http.wire import Answer, Json
 from adapter_hub.errors import BadRequest
-from adapter_hub.evals import reports
 from adapter_hub.evals.datasets import read_dataset
-from adapter_hub.evals.runs import Evaluations
+from adapter_hub.evals.examples import Example
+from adapter_hub.evals.exports import FORMATS
+from adapter_hub.evals.reports import Report, overview
+from adapter_hub.evals.runs import Evaluations, RunRequest
 
 
 class EvalBody(Struct, forbid_unknown_fields=True):
     models: Annotated[list[str], Meta(min_length=1)]
     data: str | list[dict[str, Any]] | None = None  # a file's text, or its rows
     data_base64: bytes | None = None
-    filename: str = "data"
+    filename: Annotated[str, Meta(max_length=4096)] = "data"
     baseline: str | None = None
     max_tokens: Annotated[int, Meta(ge=0, le=2**31)] = 256
+    reuse: bool = False
+
+    def examples(self) -> list[Example]:
+        if (self.data is None) == (self.data_base64 is None):
+            raise BadRequest("Give either `data` or `data_base64`.", "data")
+        text = self.data if isinstance(self.data, str) else json.dumps(self.data, indent=0)
+        return read_dataset(text.encode() if self.data_base64 is None else self.data_base64, self.filename)
 
 
 def _runs(request: Incoming) -> Evaluations:
     return service_of(request).evaluations
 
 
+async def _summary(request: Incoming, run_id: str) -> Json:
+    runs, records = _runs(request), hub_of(request).catalog.records
+
+    def read() -> Json:
+        current = {(f"{v.name}@{v.version}", v.digest) for v in records.current_versions()}
+        return Report(runs.store, run_id, request.query_params.get("baseline")).summary(runs.checked, current)
+
+    return await asyncio.to_thread(read)
+
+
 @post("/admin/evals", opt={"body": EvalBody})
 async def start_eval(request: Incoming) -> Json:
-    """Check a data set, and start scoring models on it."""
+    """Read a data set, and start a run that checks its rows and scores models on them."""
     body = await read_body(request, EvalBody)
-    if (body.data is None) == (body.data_base64 is None):
-        raise BadRequest("Give either `data` or `data_base64`.", "data")
-    raw = body.data_base64 or (body.data if isinstance(body.data, str) else json.dumps(body.data, indent=0)).encode()
-    examples = await asyncio.to_thread(read_dataset, raw, body.filename)
-    run_id = await _runs(request).create(examples, body.filename, body.models, body.baseline, body.max_tokens)
-    return await asyncio.to_thread(reports.summary, _runs(request).store, run_id)
+    leaving = asyncio.ensure_future(request.receive())  # after the body, only a disconnect comes
+    try:
+        examples = await asyncio.to_thread(body.examples)
+        wanted = RunRequest(examples, body.filename, body.models, body.baseline, body.max_tokens, body.reuse)
+        run_id = await _runs(request).create(wanted, is_abandoned=leaving.done)
+    finally:
+        leaving.cancel()
+    return await _summary(request, run_id)
 
 
 @get("/admin/evals")
 async def list_evals(request: Incoming) -> Json:
     """Every run and its progress, newest first."""
-    return {"object": "list", "data": await asyncio.to_thread(reports.overview, _runs(request).store)}
+    runs = _runs(request)
+    return {"object": "list", "data": await asyncio.to_thread(overview, runs.store, runs.checked)}
 
 
 @get("/admin/evals/{run_id:str}")
 async def show_eval(request: Incoming, run_id: FromPath[str]) -> Json:
-    """A run's progress, and once it has stopped, each model's metrics and differences from the baseline."""
-    return await asyncio.to_thread(reports.summary, _runs(request).store, run_id, request.query_params.get("baseline"))
+    """A run's progress, and once it has stopped, each model's metrics and differences from `?baseline=`."""
+    return await _summary(request, run_id)
 
 
 @get("/admin/evals/{run_id:str}/rows")
 async def eval_rows(request: Incoming, run_id: FromPath[str]) -> Answer:
-    """Each row's result, as `?format=json`, `jsonl` or `csv`; `?model=` and `?changed=better|worse|any` narrow it."""
+    """Each row's result, as `?format=json`, `jsonl` or `csv`. `model`, `changed` and `limit` narrow it."""
     query = request.query_params
-    filters = (query.get("model"), query.get("changed"), query.get("baseline"))
-    rows = await asyncio.to_thread(reports.rows, _runs(request).store, run_id, *filters)
-    if (kind := query.get("format", "json")) == "json":
-        return Response({"object": "list", "data": rows})
-    if kind not in ("jsonl", "csv"):
+    if (kind := query.get("format", "json")) not in FORMATS:
         raise BadRequest("format must be json, jsonl or csv.", "format")
-    content = await asyncio.to_thread(reports.as_csv if kind == "csv" else reports.as_json_lines, rows)
-    return Response(content, media_type="text/csv" if kind == "csv" else "application/jsonl")
+    if (limit := query.get("limit")) and not (limit.isdecimal() and len(limit) < 10):
+        raise BadRequest("limit must be a number of rows.", "limit")
+    report = await asyncio.to_thread(Report, _runs(request).store, run_id, query.get("baseline"))
+    rows = await asyncio.to_thread(report.rows, query.get("model"), query.get("changed"))
+    write, media_type = FORMATS[kind]
+    # Litestar reads a plain iterator in a thread.
+    return Stream(write(islice(rows, int(limit) if limit else None)), media_type=media_type)
 
 
 @post("/admin/evals/{run_id:str}/cancel", status_code=200)
 async def cancel_eval(request: Incoming, run_id: FromPath[str]) -> Json:
     """Stop a run, and keep the rows that it has finished."""
     await _runs(request).cancel(run_id)
-    return await asyncio.to_thread(reports.summary, _runs(request).store, run_id)
+    return await _summary(request, run_id)
 
 
 @delete("/admin/evals/{run_id:str}")
@@ -82,4 +108,4 @@ async def delete_eval(request: Incoming, run_id: FromPath[str]) -> None:
     await asyncio.to_thread(_runs(request).store.delete, run_id)
 
 
-ROUTES = (start_eval, list_evals, show_eval, eval_rows, cancel_eval, delete_eval)
+ROUTES = (start_eval, list_evals, show_eval, eval_rows, cancel_eval, delete_eval, compare)

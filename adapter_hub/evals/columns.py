@@ -1,0 +1,13 @@
+"""What the fields of a data set are called."""
+
+import re
+
+CONVERSATIONS = ("messages", "conversations", "conversation")
+PROMPTS = ("prompt", "instruction", "question")
+INPUTS = ("input", "context")
+REPLIES = ("completion", "output", "response", "answer", "expected", "target")
+_SEPARATORS = re.compile(r"[\s_-]+")
+
+
+def column_name(header: str) -> str:
+    return _SEPARATORS.sub("_", header.strip().strip("\ufeff").strip().lower())
