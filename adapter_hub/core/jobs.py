@@ -108,6 +108,20 @@ class EngineStats(Struct):
     resident: list[str] = []
 
 
+# These only rise. The others tell how things stand now.
+COUNTERS = (
+    "steps",
+    "step_sequences",
+    "prompt_tokens",
+    "cached_tokens",
+    "generated_tokens",
+    "drafted_tokens",
+    "accepted_tokens",
+    "preemptions",
+    "adapter_loads",
+)
+
+
 class Backend(Protocol):
     """Runs jobs on one base: an engine in this process, or replicas of one elsewhere."""
 

@@ -3,13 +3,16 @@ from collections.abc import Sequence
 
 from adapter_hub.catalog.catalog import Catalog
 from adapter_hub.catalog.responses import ResponseStore
-from adapter_hub.errors import LimitExceeded, QueueFull
-from adapter_hub.hub.generation import Doorbell, Generation
+from adapter_hub.errors import LimitExceeded
+from adapter_hub.hub.generation import Generation, LoopWaker
 from adapter_hub.hub.metrics import Metrics
 from adapter_hub.hub.models import Base, Model, Models
+from adapter_hub.hub.queue import Queue, Share, current_share
 from adapter_hub.hub.reply import Reply
 from adapter_hub.hub.requests import Plan, Request, plan
 from adapter_hub.settings import MAX_LOGPROB_ENTRIES, Settings
+
+_PLANNED_AT_ONCE = 16  # prompts; between these, a refusal or a client's leaving stops the work
 
 
 class Hub:
@@ -18,8 +21,9 @@ class Hub:
         self.models = Models(catalog, bases, settings)
         self.metrics = Metrics(bases)
         self.responses = ResponseStore(catalog.database, settings.response_days)
-        self._doorbell = Doorbell()
-        self._in_flight = 0
+        self.queue = Queue(settings)
+        self._background = Queue(settings)  # never checked for room: its callers limit themselves
+        self._waker = LoopWaker()
 
     @property
     def failure(self) -> str | None:
@@ -27,28 +31,36 @@ class Hub:
 
     async def generate(self, model: Model, *requests: Request) -> Generation:
         """Every refusal comes from here, before any of the reply is sent."""
-        self._check_room(sum(request.n for request in requests))
-        return self.start(await asyncio.to_thread(lambda: [p for request in requests for p in plan(model, request)]))
+        share, replies, logprobs = current_share(), list[Reply](), 0
+        self.queue.check_room(share, sum(request.n for request in requests if not request.background))
+        async with share.planning:
+            for first in range(0, len(requests), _PLANNED_AT_ONCE):
+                some = requests[first : first + _PLANNED_AT_ONCE]
+                added = await asyncio.to_thread(_plan_replies, model, some, len(replies))
+                logprobs += sum(reply.plan.most_logprobs for reply in added)
+                _check_logprobs(logprobs)
+                replies += added
+        return self._start(replies, share)
 
     def start(self, plans: Sequence[Plan]) -> Generation:
-        if sum(plan.most_logprobs for plan in plans) > MAX_LOGPROB_ENTRIES:
-            raise LimitExceeded(
-                f"The reply could hold over the limit of {MAX_LOGPROB_ENTRIES} log-probabilities. "
-                "Ask for fewer alternatives, or set a lower limit on its tokens."
-            )
-        if interactive := sum(not plan.job.background for plan in plans):
-            self._check_room(interactive)
-        self._in_flight += interactive
-        return Generation(list(plans), self._doorbell, self._ended)
+        _check_logprobs(sum(plan.most_logprobs for plan in plans))
+        return self._start([Reply(index, plan) for index, plan in enumerate(plans)], current_share())
 
-    def _check_room(self, count: int) -> None:
-        limit = self.settings.max_queue
-        if count > limit:
-            raise LimitExceeded(f"This request needs {count} sequences, over --max-queue {limit}. Split it up.")
-        if self._in_flight + count > limit:
-            raise QueueFull(f"The queue is at its limit of {limit} sequences (--max-queue). Try again shortly.")
+    def _start(self, replies: list[Reply], share: Share) -> Generation:
+        if all(reply.plan.job.background for reply in replies):
+            return Generation(replies, self._background, Share(), self._waker, self.metrics.record)
+        self.queue.check_room(share, len(replies))
+        return Generation(replies, self.queue, share, self._waker, self.metrics.record)
 
-    def _ended(self, reply: Reply, outcome: str) -> None:
-        self._in_flight -= not reply.plan.job.background
-        if reply.plan.is_counted:
-            self.metrics.record(reply, outcome)
+
+def _plan_replies(model: Model, requests: Sequence[Request], first_index: int) -> list[Reply]:
+    plans = (one for request in requests for one in plan(model, request))
+    return [Reply(index, one) for index, one in enumerate(plans, first_index)]
+
+
+def _check_logprobs(count: int) -> None:
+    if count > MAX_LOGPROB_ENTRIES:
+        raise LimitExceeded(
+            f"The reply could hold over the limit of {MAX_LOGPROB_ENTRIES} log-probabilities. "
+            "Ask for fewer alternatives, or set a lower limit on its tokens."
+        )

@@ -1,17 +1,19 @@
 """Prometheus metrics. Labels are bounded: adapters past the first hundred are counted together."""
 
 from collections.abc import Iterator
+from itertools import groupby
 
 import psutil
 from prometheus_client import CollectorRegistry, Counter, Histogram, ProcessCollector
 from prometheus_client.core import CounterMetricFamily, GaugeMetricFamily, Metric
 
-from adapter_hub.hub.models import Base
+from adapter_hub.core.jobs import COUNTERS
+from adapter_hub.hub.models import Base, Model
 from adapter_hub.hub.reply import Reply
 
 MAX_LABELS = 100
 _SECONDS = (0.01, 0.025, 0.05, 0.1, 0.25, 0.5, 1, 2.5, 5, 10, 30, 60, 120, 600)
-_GAUGES = {
+_ENGINE_METRICS = {
     "engines": "Engines that answer: 1, or the live replicas",
     "running": "Sequences in the batch",
     "waiting": "Sequences in the queue",
@@ -19,8 +21,6 @@ _GAUGES = {
     "kv_used_bytes": "KV memory held by running sequences",
     "kv_cached_bytes": "KV memory held by the prefix cache alone",
     "kv_total_bytes": "The KV store's size",
-}
-_COUNTERS = {
     "steps": "Forward passes",
     "step_sequences": "Sequences summed over steps; divided by steps, the mean batch size",
     "prompt_tokens": "Prompt tokens admitted",
@@ -28,7 +28,7 @@ _COUNTERS = {
     "generated_tokens": "Tokens generated",
     "drafted_tokens": "Tokens guessed by speculation",
     "accepted_tokens": "Guessed tokens that the model confirmed",
-    "preemptions": "Sequences paused to free memory or a seat",
+    "preemptions": "Sequences preempted to free memory or a slot",
     "adapter_loads": "Adapters loaded onto the device",
 }
 
@@ -55,28 +55,37 @@ class Metrics:
         ProcessCollector(registry=registry)
         registry.register(self)
 
-    def record(self, reply: Reply, outcome: str) -> None:
-        label = reply.model.version.name if reply.model.version else reply.model.name
+    def record(self, replies: list[Reply], outcome: str) -> None:
+        counted = (reply for reply in replies if reply.plan.is_counted)
+        for label, group in groupby(counted, lambda reply: self._label(reply.model)):
+            own = list(group)
+            self._requests.labels(label, outcome).inc(len(own))
+            for reply in own:
+                if reply.tokens or reply.finish:
+                    self._record_work(label, reply)
+
+    def _label(self, model: Model) -> str:
+        label = model.version.name if model.version else model.name
         if len(self._labels) < MAX_LABELS:
             self._labels.add(label)
-        label = label if label in self._labels else "(other)"
-        self._requests.labels(label, outcome).inc()
-        if reply.tokens or reply.finish:
-            counts = {
-                "prompt": len(reply.plan.job.prompt),
-                "cached": reply.cached,
-                "generated": len(reply.tokens),
-            }
-            for kind, count in counts.items():
-                self._tokens.labels(label, kind).inc(count)
-            self._first_token.labels(label).observe(reply.first_token_at - reply.submitted)
-            self._duration.labels(label).observe(reply.last_token_at - reply.submitted)
+        return label if label in self._labels else "(other)"
+
+    def _record_work(self, label: str, reply: Reply) -> None:
+        counts = {
+            "prompt": len(reply.plan.job.prompt),
+            "cached": reply.cached,
+            "generated": len(reply.tokens),
+        }
+        for kind, count in counts.items():
+            self._tokens.labels(label, kind).inc(count)
+        self._first_token.labels(label).observe(reply.first_token_at - reply.submitted)
+        self._duration.labels(label).observe(reply.last_token_at - reply.submitted)
 
     def collect(self) -> Iterator[Metric]:
         stats = {base.name: base.backend.stats() for base in self._bases}
-        for family, fields in ((GaugeMetricFamily, _GAUGES), (CounterMetricFamily, _COUNTERS)):
-            for name, text in fields.items():
-                metric = family(f"adapter_hub_{name}", text, labels=["base"])
-                for base, values in stats.items():
-                    metric.add_metric([base], getattr(values, name))
-                yield metric
+        for name, text in _ENGINE_METRICS.items():
+            family = CounterMetricFamily if name in COUNTERS else GaugeMetricFamily
+            metric = family(f"adapter_hub_{name}", text, labels=["base"])
+            for base, values in stats.items():
+                metric.add_metric([base], getattr(values, name))
+            yield metric

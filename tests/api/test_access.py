@@ -3,12 +3,15 @@
 import gzip
 import json
 import shutil
+from unittest import mock
 
 import pytest
 import zstandard
+from hypothesis import given
+from hypothesis import strategies as st
 
-from adapter_hub.api.http import access
-from adapter_hub.errors import Forbidden
+from adapter_hub.api.http import access, json_size
+from adapter_hub.errors import Forbidden, LimitExceeded
 from adapter_hub.settings import Settings
 from tests.support.hubs import HELLO, running_hub
 
@@ -90,12 +93,14 @@ def test_each_limit_is_named_in_its_refusal(base, tmp_path):
     bomb = json.dumps(CHAT).encode() + b" " * (50 << 20)
     huge = {"type": "json_schema", "json_schema": {"schema": {"enum": [f"{n:09}" for n in range(30_000)]}}}
     sendings = [
-        ("--max-body", {"content": bomb[: 3 << 20]}),
-        ("--max-body", {"content": iter([bomb[: 1 << 20]] * 3)}),
+        ("--max-body", {"content": bomb[: 4 << 20]}),
+        ("--max-body", {"content": iter([bomb[: 1 << 20]] * 4)}),
         ("--max-body", {"content": gzip.compress(bomb), "headers": {"content-encoding": "gzip"}}),
         ("--max-body", {"content": zstandard.compress(bomb), "headers": {"content-encoding": "zstd"}}),
         ("64 levels", {"content": b'{"a":' * 70 + b"1" + b"}" * 70}),
         ("64 levels", {"content": b'{"a":' + b"[" * 500_000}),
+        ("objects, lists and fields", {"json": {"messages": [{}] * 300_000}}),
+        ("1,200,000 values", {"content": b'{"prompt":[' + b"1," * 1_200_000 + b"1]}"}),
         ("--max-seq", {"json": {"messages": [{"role": "user", "content": "x" * 1_500_000}]}}),
         ("limit of 128", {"json": CHAT | {"n": 129}}),
         ("--max-queue", {"json": CHAT | {"n": 10**30}}),
@@ -103,7 +108,26 @@ def test_each_limit_is_named_in_its_refusal(base, tmp_path):
         ("256 KiB", {"json": CHAT | {"response_format": huge}}),
         ("log-probabilities", {"json": {"messages": HELLO, "top_logprobs": 448, "n": 2}}),
     ]
-    with running_hub(base, tmp_path, max_body=2 << 20) as hub:
+    with running_hub(base, tmp_path, max_body=3 << 20) as hub:
         for named, options in sendings:
             response = hub.post("/v1/chat/completions", **options)
             assert response.status_code in (400, 413) and named in response.json()["error"]["message"]
+
+
+TRICKY = st.text('"\\[]{},:é', max_size=6)
+DOCUMENTS = st.recursive(TRICKY | st.integers(), lambda inner: st.lists(inner) | st.dictionaries(TRICKY, inner))
+
+
+def nodes_in(value):
+    if isinstance(value, dict):
+        return 1 + len(value) + sum(map(nodes_in, value.values()))
+    return 1 + sum(map(nodes_in, value)) if isinstance(value, list) else 0
+
+
+@given(DOCUMENTS, st.integers(1, 9), st.booleans())
+def test_a_bodys_structure_is_counted_exactly_and_its_strings_not_at_all(document, slice_size, escaped):
+    text = json.dumps(document, ensure_ascii=escaped)
+    with mock.patch.object(json_size, "_SLICE", slice_size):
+        json_size.check_json_size(text, nodes_in(document))
+        with pytest.raises(LimitExceeded):
+            json_size.check_json_size(text, nodes_in(document) - 1)

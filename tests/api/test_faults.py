@@ -1,5 +1,6 @@
 """Clients that leave or dawdle, engines that fail, and the hub's start and end."""
 
+import asyncio
 import json
 import socket
 import threading
@@ -10,7 +11,10 @@ from contextlib import ExitStack, closing
 import pytest
 from prometheus_client.parser import text_string_to_metric_families
 
-from adapter_hub.hub import metrics
+from adapter_hub.errors import DeviceLost
+from adapter_hub.hub import generation, metrics
+from adapter_hub.hub.hub import Hub
+from adapter_hub.hub.requests import Request
 from tests.support import tiny
 from tests.support.hubs import EXACT, HELLO, events_in, hub_process, running_hub, wait_for
 
@@ -51,7 +55,7 @@ def test_a_reader_that_never_reads_stalls_nobody(hub):
     with send_raw(hub, LONG | {"stream": True, "top_logprobs": 400, "max_tokens": 1000}):  # about 25 MB
         wait_for(lambda: hub.stats()["generated_tokens"] == 1000)
         assert hub.chat(ignore_eos=True)["usage"]["completion_tokens"] == 8
-    wait_for(lambda: hub.server.service.hub._in_flight == 0)
+    wait_for(lambda: hub.server.service.hub.queue.places == 0)
 
 
 def test_requests_wait_up_to_the_queue_limit_and_health_answers_while_the_device_is_busy(base, tmp_path):
@@ -59,11 +63,53 @@ def test_requests_wait_up_to_the_queue_limit_and_health_answers_while_the_device
     with running_hub(base, tmp_path, max_batch=1, max_queue=3) as hub, ThreadPoolExecutor(3) as pool:
         hub.puppet.before_step = lambda _: gate.wait(60)
         waiting = [pool.submit(hub.text) for _ in range(3)]
-        wait_for(lambda: hub.server.service.hub._in_flight == 3)
+        wait_for(lambda: hub.server.service.hub.queue.places == 3)
         assert "--max-queue" in hub.refusal("/v1/chat/completions", 429, messages=HELLO)["message"]
         assert hub.get("/health").status_code == hub.get("/v1/models").status_code == 200
         gate.set()
         assert len({future.result() for future in waiting}) == 1
+
+
+def test_a_request_as_large_as_the_queue_fills_the_batch_and_leaves_room_for_others(base, tmp_path):
+    with running_hub(base, tmp_path, "k", api_key="k", max_batch=4, max_queue=32) as hub:
+        queue = hub.server.service.hub.queue
+        hub.puppet.before_step = lambda _: time.sleep(0.01)
+        with send_raw(hub, LONG | {"n": 32}):
+            wait_for(lambda: counts(hub) == (4, 4))
+            assert hub.chat(ignore_eos=True)["usage"]["completion_tokens"] == 8
+            assert queue.places == 8 and hub.stats()["preemptions"] == 1
+        wait_for(lambda: counts(hub) == (0, 0) and queue.places == 0)
+        assert 'outcome="cancelled"} 32.0' in hub.get("/metrics").text
+
+        hub.puppet.before_step = None
+        prompts = [[20 + index, 30] for index in range(32)]
+        options = {"max_tokens": 3, "temperature": 0}
+        together = hub.ok("POST", "/v1/completions", prompt=prompts, **options)["choices"]
+        apart = [hub.ok("POST", "/v1/completions", prompt=one, **options)["choices"][0] for one in prompts]
+        assert [choice["text"] for choice in together] == [choice["text"] for choice in apart]
+
+        # Each question is a generation of its own, and together they are more than the queue holds.
+        questions = {f"q{index}": {"type": "noul", "instructions": f"{index}?"} for index in range(40)}
+        assert len(hub.ok("POST", "/v1/systemone", state="a", questions=questions)["answers"]) == 40
+        assert queue.places == 0
+
+
+def test_a_backlog_of_tokens_lets_the_event_loop_run_between_them(served, monkeypatch):
+    monkeypatch.setattr(generation, "_TIME_SLICE", 0)
+    real = served.server.service.hub
+
+    async def turns_at_each_delta():
+        hub, turns = Hub(real.settings, real.catalog, real.bases), []
+        wanted = Request([20, 30], max_tokens=30, ignore_eos=True)
+        started = await hub.generate(await hub.models.resolve(None), wanted)
+        wait_for(lambda: started._inbox and started._inbox[-1][1].finish)  # holds this loop meanwhile
+        async for _ in started.deltas():
+            asyncio.get_running_loop().call_soon(turns.append, "other work")
+            turns.append("delta")
+        return turns
+
+    turns = asyncio.run(turns_at_each_delta())
+    assert turns[:6] == ["delta", "other work"] * 3
 
 
 @pytest.mark.parametrize("cpu_kernel", ["auto", "torch"])
@@ -90,13 +136,17 @@ def test_logits_that_are_not_finite_fail_one_request_of_the_batch(base, adapters
         assert {future.result()["code"] for future in failing} == {"non_finite_logits"}
 
 
-def test_when_the_device_thread_dies_requests_get_an_error_and_health_turns_503(hub):
+@pytest.mark.parametrize(
+    ("error", "told"), [(SystemExit(), "device thread died"), (DeviceLost("The GPU failed."), "GPU failed")]
+)
+def test_when_the_device_or_its_thread_dies_requests_get_an_error_and_health_turns_503(hub, error, told):
     def die(chunks):
-        raise SystemExit
+        raise error
 
     hub.puppet.before_step = die
-    for _ in range(2):
-        assert "device thread died" in hub.refusal("/v1/chat/completions", 503, messages=HELLO)["message"]
+    for stream in (False, True):
+        assert told in hub.refusal("/v1/chat/completions", 503, messages=HELLO, stream=stream)["message"]
+    assert hub.server.service.hub.queue.places == 0
     assert hub.get("/health").status_code == 503
 
 

@@ -1,23 +1,28 @@
 """Reads a JSON body, whatever its content type, within the stated limits."""
 
+import asyncio
 import gzip
 import io
 import re
 import zlib
-from collections.abc import AsyncIterator, Mapping
+from collections.abc import AsyncIterator, Callable
 from typing import Any, TypeVar
 
 import msgspec
 import zstandard
 
+from adapter_hub.api.http.fields import FieldSorter, Neutral
+from adapter_hub.api.http.json_size import MAX_NODES, MAX_VALUES, check_json_size
 from adapter_hub.api.http.service import Incoming, service_of
 from adapter_hub.core.files import decode_text
-from adapter_hub.errors import BadRequest, LimitExceeded, TooLarge, Unsupported
-from adapter_hub.settings import MAX_NESTING, MIB
+from adapter_hub.errors import BadRequest, TooLarge, Unsupported
+from adapter_hub.settings import MIB
 
 T = TypeVar("T", bound=msgspec.Struct)
-# Fields that we know and cannot honour, each with the values that ask for nothing.
-Neutral = Mapping[str, tuple[Any, ...]]
+R = TypeVar("R")
+
+_SMALL = 32 << 10  # bytes; up to here, decoding costs the event loop about what a thread's hop does
+_MAX_NODES_OF = {"/admin/evals": MAX_VALUES}  # a data set's rows may come as JSON
 
 
 def _too_large(limit: int) -> TooLarge:
@@ -35,16 +40,7 @@ def _decompress(raw: bytes, encoding: str, limit: int) -> bytes:
     raise Unsupported(f"Content-Encoding {encoding[:40]} is not supported. Use gzip, zstd or none.")
 
 
-def _check_nesting(value: Any) -> None:
-    level = [value]
-    for _ in range(MAX_NESTING):
-        children = (item.values() if isinstance(item, dict) else item for item in level)
-        if not (level := [child for group in children for child in group if isinstance(child, dict | list)]):
-            return
-    raise RecursionError
-
-
-async def read_object(request: Incoming, chunks: AsyncIterator[bytes] | None = None) -> dict[str, Any]:
+async def _read(request: Incoming, chunks: AsyncIterator[bytes] | None, interpret: Callable[[dict[str, Any]], R]) -> R:
     limit = service_of(request).settings.max_body
     if (request.content_length or 0) > limit:
         raise _too_large(limit)
@@ -53,24 +49,30 @@ async def read_object(request: Incoming, chunks: AsyncIterator[bytes] | None = N
         received += chunk
         if len(received) > limit:
             raise _too_large(limit)
-    raw = bytes(received)
-    if (encoding := request.headers.get("content-encoding", "identity").lower()) != "identity":
-        raw = _decompress(raw, encoding, limit)
-    if len(raw) > limit:
-        raise _too_large(limit)
-    return parse_object(raw)
+    encoding = request.headers.get("content-encoding", "identity").lower()
+    max_nodes = _MAX_NODES_OF.get(request.scope["path"], MAX_NODES)
+
+    def decode() -> R:
+        raw = bytes(received)
+        received.clear()
+        if encoding != "identity" and len(raw := _decompress(raw, encoding, limit)) > limit:
+            raise _too_large(limit)
+        return interpret(parse_object(raw, max_nodes))
+
+    if encoding == "identity" and len(received) <= _SMALL:
+        return decode()
+    return await asyncio.to_thread(decode)
 
 
-def parse_object(raw: bytes) -> dict[str, Any]:
+def parse_object(raw: bytes, max_nodes: int = MAX_NODES) -> dict[str, Any]:
     try:
-        value = msgspec.json.decode(decode_text(raw).strip() or "{}")
-        if not isinstance(value, dict):
-            raise BadRequest("The body must be a JSON object.")
-        _check_nesting(value)
-    except RecursionError:
-        raise LimitExceeded(f"The body is nested past the limit of {MAX_NESTING} levels.") from None
+        text = decode_text(raw).strip() or "{}"
+        check_json_size(text, max_nodes)
+        value = msgspec.json.decode(text)
     except (msgspec.DecodeError, UnicodeDecodeError) as error:
         raise BadRequest(f"The body is not valid JSON: {error}. Check its quoting.") from error
+    if not isinstance(value, dict):
+        raise BadRequest("The body must be a JSON object.")
     return value
 
 
@@ -78,23 +80,23 @@ def convert(fields: dict[str, Any], kind: type[T]) -> T:
     try:
         return msgspec.convert({name: value for name, value in fields.items() if value is not None}, kind)
     except msgspec.ValidationError as error:
-        named = re.search(r"at `\$\.([^`]+)`", str(error)) or re.search(r"field `([^`]+)`", str(error))
-        raise BadRequest(f"The request is not valid: {error}.", named[1] if named else None) from error
+        problem = str(error)
+    if len(problem) > 400:  # it quotes the value, and ends with its place
+        problem = f"{problem[:200]}...{problem[-200:]}"
+    named = re.search(r"at `\$\.([^`]+)`", problem) or re.search(r"field `([^`]+)`", problem)
+    raise BadRequest(f"The request is not valid: {problem}.", named[1] if named else None)
+
+
+async def read_object(request: Incoming, chunks: AsyncIterator[bytes] | None = None) -> dict[str, Any]:
+    return await _read(request, chunks, lambda fields: fields)
 
 
 async def read_body(request: Incoming, kind: type[T], neutral: Neutral | None = None) -> T:
-    """Fields that nobody has heard of are named in a reply header, since a script may send anything."""
-    fields, neutral = await read_object(request), neutral or {}
-    if kind.__struct_config__.forbid_unknown_fields:
+    """Fields that `kind` lacks are refused, or named in a reply header as ignored."""
+
+    def interpret(fields: dict[str, Any]) -> T:
+        if not kind.__struct_config__.forbid_unknown_fields:
+            FieldSorter(request.state.headers).sort(fields, kind.__struct_fields__, neutral or {})
         return convert(fields, kind)
-    unknown = []
-    for name, value in fields.items():
-        if name in kind.__struct_fields__ or value is None:
-            continue
-        if name not in neutral:
-            unknown.append(re.sub(r"[^\w.-]", "?", name[:40], flags=re.ASCII))
-        elif ... not in neutral[name] and value not in neutral[name]:
-            raise Unsupported(f"{name} is not supported, and would change the answer. Leave it out.", name)
-    if unknown:
-        request.state.headers["x-adapter-hub-ignored"] = ", ".join(unknown[:20])
-    return convert(fields, kind)
+
+    return await _read(request, None, interpret)

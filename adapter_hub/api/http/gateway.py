@@ -14,6 +14,7 @@ import structlog
 from adapter_hub.api.http import access, paths, wire
 from adapter_hub.api.http.service import Service
 from adapter_hub.errors import ClientLeft, HubError, Unavailable
+from adapter_hub.hub.queue import begin_request
 
 Message = dict[str, Any]
 _POLLED = ("/health", "/metrics", "/admin/status", "/admin/evals", "/console/")
@@ -52,10 +53,8 @@ class _Exchange:
     async def send(self, message: Message) -> None:
         if message["type"] == "http.response.start":
             self.status = message["status"]
-            message["headers"] = [
-                *message["headers"],
-                *((k.encode(), v.encode()) for k, v in self._headers.items()),
-            ]
+            added = [(name.encode(), value.encode()) for name, value in self._headers.items()]
+            message["headers"] = [*message["headers"], *added]
         elif not message.get("more_body"):
             self._complete = True
         await self._send(message)
@@ -86,6 +85,7 @@ class Gateway:
         # A change to the catalog runs to its end whether or not anyone waits for it.
         exchange = _Exchange(receive, send, added, stop_on_leaving=not paths.is_admin(path))
         structlog.contextvars.bind_contextvars(request_id=added["x-request-id"])
+        begin_request()
         try:
             state["anonymous"] = not access.admit(scope["method"], path, headers, self._service.settings)
             await self._wait_until_ready(scope["method"], path)
