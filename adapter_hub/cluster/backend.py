@@ -3,16 +3,19 @@
 import asyncio
 import dataclasses
 import logging
+import weakref
 from collections.abc import Coroutine, Sequence
 from contextlib import suppress
 from functools import partial
 from typing import Any
 
+import ray
 from ray.exceptions import RayError, RayTaskError
 from ray.serve.exceptions import RayServeException
 
 from adapter_hub.catalog.store import StoredAdapter
-from adapter_hub.cluster.board import REPORT_SECONDS, Parcel
+from adapter_hub.cluster.board import REPORT_SECONDS, AdapterFiles
+from adapter_hub.cluster.totals import Totals
 from adapter_hub.core.adapters import AdapterHandle, BaseInfo
 from adapter_hub.core.jobs import Cancel, EngineStats, Job, Progress, Sink
 from adapter_hub.errors import HubError, Unavailable
@@ -22,9 +25,9 @@ _RAY_ERRORS = (RayError, RayServeException)
 _ATTEMPTS = 4
 
 
-async def _parcel(adapter: AdapterHandle) -> Parcel:
+def _files_of(adapter: AdapterHandle) -> AdapterFiles:
     assert isinstance(adapter, StoredAdapter)
-    return Parcel(adapter.config, await asyncio.to_thread(adapter.read_weights), adapter.blob)
+    return AdapterFiles(adapter.config, adapter.read_weights(), adapter.blob)
 
 
 class RayBackend:
@@ -34,9 +37,10 @@ class RayBackend:
         self.failure: str | None = None
         self._handle, self._board = handle, board
         self._loop = asyncio.get_running_loop()
-        self._reports: list[EngineStats] = []
+        self._totals = Totals()
         self._pins: Sequence[AdapterHandle] = ()
         self._tasks: set[asyncio.Task[None]] = set()
+        self._shipping: weakref.WeakValueDictionary[str, asyncio.Task[Any]] = weakref.WeakValueDictionary()
         self._closing = False
 
     async def start(self) -> None:
@@ -73,19 +77,27 @@ class RayBackend:
 
     async def _relay(self, job: Job, sink: Sink) -> None:
         """A job that has shown nothing yet can move to another replica. One that has, ends in an error."""
-        handle = self._handle.options(stream=True, multiplexed_model_id=job.digest or "")
-        bare, parcel, began, failures = dataclasses.replace(job, adapter=None), None, False, 0
+        bare, files, began, failures = dataclasses.replace(job, adapter=None), None, False, 0
+        spilled = job.adapter is None
         while True:
-            response = handle.run.remote(bare, job.digest, parcel)
+            # First to a replica that holds the adapter. If its batch is full, to a less busy one.
+            affinity = "" if spilled else job.digest
+            handle = self._handle.options(stream=True, multiplexed_model_id=affinity)
+            response = handle.run.remote(bare, job.digest, files, may_decline=not spilled)
             try:
                 async for batch in response:
-                    for progress in batch or ():
+                    if batch == "batch full":
+                        spilled = True
+                    elif batch == "no adapter":
+                        assert job.adapter
+                        shipment = self._ship(job.adapter)
+                        files = await asyncio.shield(shipment)
+                    else:
                         began = True
-                        sink(progress)
-                        if progress.finish:
+                        for progress in batch:
+                            sink(progress)
+                        if batch[-1].finish:
                             return
-                assert job.adapter
-                parcel = await _parcel(job.adapter)
             except _RAY_ERRORS:
                 failures += 1
                 if began or failures == _ATTEMPTS:
@@ -95,14 +107,25 @@ class RayBackend:
                 response.cancel()
                 raise
 
+    def _ship(self, adapter: AdapterHandle) -> asyncio.Task[Any]:
+        """Puts its files in Ray's object store, once for all the jobs that hold this task."""
+        if (task := self._shipping.get(adapter.digest)) is None:
+            task = asyncio.create_task(asyncio.to_thread(lambda: ray.put(_files_of(adapter))))
+            self._shipping[adapter.digest] = task
+        return task
+
+    def _send_pins(self, pins: Sequence[AdapterHandle]) -> None:
+        ray.get(self._board.pin.remote({adapter.digest: _files_of(adapter) for adapter in pins}))
+
     async def _poll(self) -> None:
         while True:
             await asyncio.sleep(REPORT_SECONDS)
             try:
-                self._reports, pinned = await self._board.read.remote()
-                self.failure = None if self._reports else f"No replica of {self.info.name} is up; Ray restarts them."
+                reports, pinned = await self._board.read.remote()
+                self._totals.update(reports)
+                self.failure = None if reports else f"No replica of {self.info.name} is up; Ray restarts them."
                 if pinned != {adapter.digest for adapter in self._pins}:
-                    await self._board.pin.remote({adapter.digest: await _parcel(adapter) for adapter in self._pins})
+                    await asyncio.to_thread(self._send_pins, self._pins)
             except RayError as error:
                 self.failure = f"Ray does not answer ({type(error).__name__})."
             except HubError as error:
@@ -117,12 +140,7 @@ class RayBackend:
             self._loop.call_soon_threadsafe(self._board.forget.remote, digest)
 
     def stats(self) -> EngineStats:
-        every = self._reports
-        counters = [name for name in EngineStats.__struct_fields__ if name != "resident"]
-        resident = sorted({digest for stats in every for digest in stats.resident})
-        return EngineStats(
-            **{name: sum(getattr(stats, name) for stats in every) for name in counters}, resident=resident
-        )
+        return self._totals.stats
 
     def close(self) -> None:
         self._closing = True

@@ -1,6 +1,6 @@
 """Where the front and a base's replicas leave notes for each other.
 
-Calls to a replica wait behind its requests when its batch is full, so status and housekeeping go around them.
+Calls to a replica share its queue with requests, so status and housekeeping go around them.
 """
 
 import time
@@ -17,7 +17,7 @@ _REMEMBERED = 4096
 
 
 @dataclass(frozen=True)
-class Parcel:
+class AdapterFiles:
     """An adapter's two files, on their way to a replica."""
 
     config: bytes
@@ -27,7 +27,7 @@ class Parcel:
 
 @dataclass(frozen=True)
 class Orders:
-    pins: dict[str, Parcel] | None = None  # None leaves them as they are
+    pins: dict[str, AdapterFiles] | None = None  # None leaves them as they are
     forget: list[str] = field(default_factory=list)
 
 
@@ -35,22 +35,22 @@ class Board:
     def __init__(self) -> None:
         self._reports: dict[str, tuple[float, EngineStats]] = {}
         self._unread: dict[str, deque[str]] = {}
-        self._pins: dict[str, Parcel] = {}
+        self._pins: dict[str, AdapterFiles] = {}
 
     def report(self, replica: str, stats: EngineStats, pinned: set[str]) -> Orders:
         self._reports[replica] = (time.monotonic(), stats)
         forget, self._unread[replica] = list(self._unread.get(replica, ())), deque(maxlen=_REMEMBERED)
         return Orders(None if pinned == self._pins.keys() else self._pins, forget)
 
-    def read(self) -> tuple[list[EngineStats], set[str]]:
+    def read(self) -> tuple[dict[str, EngineStats], set[str]]:
         """Each live replica's counters, and what is pinned."""
         for replica, (at, _) in list(self._reports.items()):
             if time.monotonic() - at > _SILENT_SECONDS:
                 del self._reports[replica], self._unread[replica]
-        return [stats for _, stats in self._reports.values()], set(self._pins)
+        return {replica: stats for replica, (_, stats) in self._reports.items()}, set(self._pins)
 
-    def pin(self, parcels: dict[str, Parcel]) -> None:
-        self._pins = parcels
+    def pin(self, pins: dict[str, AdapterFiles]) -> None:
+        self._pins = pins
 
     def forget(self, digest: str) -> None:
         for unread in self._unread.values():

@@ -6,13 +6,13 @@ import logging
 import secrets
 from types import TracebackType
 from typing import Any
-from unittest import mock
 
 import ray
 from ray import serve
 
 from adapter_hub.cluster.backend import RayBackend
 from adapter_hub.cluster.board import Board
+from adapter_hub.cluster.ray_internals import without_api_server
 from adapter_hub.cluster.replica import replica_class
 from adapter_hub.core.jobs import Backend
 from adapter_hub.errors import StartupError
@@ -21,8 +21,7 @@ from adapter_hub.settings import Settings
 
 
 def start_local_ray() -> None:
-    """Without Ray's API server, which probes cloud metadata addresses even when usage reporting is off."""
-    with mock.patch("ray._private.node.Node.start_api_server"):
+    with without_api_server():
         ray.init(address="local", include_dashboard=False, logging_level=logging.WARNING)
 
 
@@ -67,7 +66,8 @@ class Cluster:
         deployment = serve.deployment(
             replica_class(settings.max_adapters),
             num_replicas=settings.replicas,
-            max_ongoing_requests=settings.max_batch,  # past a full batch, Ray's router tries another replica
+            # Jobs wait in the engine, which is fair between requests, and not in Ray's router, which is not.
+            max_ongoing_requests=2 * settings.max_queue + settings.max_batch,
             ray_actor_options=self._resources(),
             health_check_period_s=2,
             graceful_shutdown_timeout_s=1,

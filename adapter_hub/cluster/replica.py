@@ -7,11 +7,11 @@ import threading
 import time
 import uuid
 import weakref
-from collections.abc import AsyncIterator
-from contextlib import suppress
-from dataclasses import dataclass
+from collections.abc import AsyncGenerator, AsyncIterator
+from contextlib import aclosing, suppress
+from dataclasses import dataclass, field
 from pathlib import Path
-from typing import Any
+from typing import Any, Literal
 
 import ray
 from blake3 import blake3
@@ -19,7 +19,8 @@ from ray import serve
 from ray.exceptions import RayError
 
 from adapter_hub.catalog.store import StoredAdapter
-from adapter_hub.cluster.board import REPORT_SECONDS, Orders, Parcel
+from adapter_hub.cluster.board import REPORT_SECONDS, AdapterFiles, Orders
+from adapter_hub.cluster.ray_internals import keep_replica_on_loopback
 from adapter_hub.core.adapters import BaseInfo
 from adapter_hub.core.jobs import Job, Progress
 from adapter_hub.folders.search import CONFIG, WEIGHTS
@@ -27,56 +28,66 @@ from adapter_hub.logs import configure_logs, quiet_libraries
 from adapter_hub.serve import start_engine
 from adapter_hub.settings import Settings, is_loopback
 
+Declined = Literal["batch full", "no adapter"]
+
 
 @dataclass
-class _Shelf:
+class _CachedAdapter:
     """Ray evicts these with no regard for running requests, which is safe: each job holds its own adapter."""
 
     adapter: StoredAdapter | None = None
+    receiving: asyncio.Lock = field(default_factory=asyncio.Lock)
 
 
-def _receive(digest: str, parcel: Parcel) -> StoredAdapter:
+def _receive(digest: str, files: AdapterFiles) -> StoredAdapter:
     with tempfile.TemporaryDirectory(ignore_cleanup_errors=True) as folder:
         paths = {name: Path(folder, name) for name in (CONFIG, WEIGHTS)}
-        paths[CONFIG].write_bytes(parcel.config)
-        paths[WEIGHTS].write_bytes(parcel.weights.data)
-        return StoredAdapter(digest, {CONFIG: blake3(parcel.config).hexdigest(), WEIGHTS: parcel.blob}, paths)
-
-
-def _stay_on_loopback() -> None:
-    """Serve gives each replica a port on every interface, which takes pickles from anyone. It has no setting."""
-    from ray.serve._private import replica
-
-    bind = replica.add_port_to_grpc_server
-    replica.add_port_to_grpc_server = lambda server, _: bind(server, "127.0.0.1:0")
+        paths[CONFIG].write_bytes(files.config)
+        paths[WEIGHTS].write_bytes(files.weights.data)
+        return StoredAdapter(digest, {CONFIG: blake3(files.config).hexdigest(), WEIGHTS: files.blob}, paths)
 
 
 class Replica:
     def __init__(self, settings: Settings, base: str, board: Any) -> None:
         if is_loopback(ray.util.get_node_ip_address()):
-            _stay_on_loopback()
+            keep_replica_on_loopback()
         quiet_libraries()
         configure_logs(settings.log_format)
         self._engine = start_engine(settings, base)
         self._engine.ready.result()
-        self._shelves: weakref.WeakValueDictionary[str, _Shelf] = weakref.WeakValueDictionary()
+        self._cached: weakref.WeakValueDictionary[str, _CachedAdapter] = weakref.WeakValueDictionary()
         self._pinned: dict[str, StoredAdapter] = {}
+        self._jobs, self._max_batch = 0, settings.max_batch
         threading.Thread(target=self._report, args=(board,), daemon=True).start()
 
-    async def shelf(self, digest: str) -> _Shelf:
-        shelf = self._shelves[digest] = _Shelf(self._pinned.get(digest))
-        return shelf
+    async def cached_adapter(self, digest: str) -> _CachedAdapter:
+        cached = self._cached[digest] = _CachedAdapter(self._pinned.get(digest))
+        return cached
 
-    async def run(self, job: Job, digest: str | None, parcel: Parcel | None) -> AsyncIterator[list[Progress] | None]:
-        """Yields None, and ends, to ask for the adapter's files."""
-        if digest:
-            shelf = await self.shelf(digest)
-            if parcel and not shelf.adapter:
-                shelf.adapter = await asyncio.to_thread(_receive, digest, parcel)
-            if not shelf.adapter:
-                yield None
-                return
-            job = dataclasses.replace(job, adapter=shelf.adapter)
+    async def run(
+        self, job: Job, digest: str | None, files: AdapterFiles | None, may_decline: bool
+    ) -> AsyncIterator[list[Progress] | Declined]:
+        if may_decline and self._jobs >= self._max_batch:
+            yield "batch full"
+            return
+        self._jobs += 1
+        try:
+            if digest:
+                cached = await self.cached_adapter(digest)
+                async with cached.receiving:
+                    if files and not cached.adapter:
+                        cached.adapter = await asyncio.to_thread(_receive, digest, files)
+                if not cached.adapter:
+                    yield "no adapter"
+                    return
+                job = dataclasses.replace(job, adapter=cached.adapter)
+            async with aclosing(self._progress_of(job)) as batches:
+                async for batch in batches:
+                    yield batch
+        finally:
+            self._jobs -= 1
+
+    async def _progress_of(self, job: Job) -> AsyncGenerator[list[Progress], None]:
         loop, arrived = asyncio.get_running_loop(), asyncio.Queue[Progress]()
 
         def sink(progress: Progress) -> None:
@@ -105,12 +116,12 @@ class Replica:
     def _obey(self, orders: Orders) -> None:
         was_pinned = set(self._pinned)
         if orders.pins is not None:
-            self._pinned = {d: self._pinned.get(d) or _receive(d, parcel) for d, parcel in orders.pins.items()}
+            self._pinned = {d: self._pinned.get(d) or _receive(d, files) for d, files in orders.pins.items()}
             self._engine.pin(list(self._pinned.values()))
         # Pins travel more slowly than deletions, and the engine keeps what is still pinned when it hears of one.
         for digest in {*orders.forget, *(was_pinned - self._pinned.keys())}:
-            if shelf := self._shelves.get(digest):
-                shelf.adapter = None
+            if cached := self._cached.get(digest):
+                cached.adapter = None
             self._engine.forget(digest)
 
     async def check_health(self) -> None:
@@ -121,5 +132,5 @@ class Replica:
 
 def replica_class(max_adapters: int) -> type[Replica]:
     """Multiplexing is what tells Ray's router which replicas hold which adapters."""
-    shelf = serve.multiplexed(max_num_models_per_replica=max_adapters)(Replica.shelf)
-    return type("Engine", (Replica,), {"shelf": shelf})
+    multiplexed = serve.multiplexed(max_num_models_per_replica=max_adapters)(Replica.cached_adapter)
+    return type("Engine", (Replica,), {"cached_adapter": multiplexed})

@@ -7,6 +7,7 @@ import numpy as np
 import psutil
 import pytest
 
+from adapter_hub.core.jobs import COUNTERS, EngineStats
 from adapter_hub.folders.intake import hash_file
 from adapter_hub.folders.search import CONFIG, WEIGHTS
 from adapter_hub.settings import is_loopback
@@ -28,19 +29,29 @@ def replicas_of(hub):
 
 
 def test_a_replica_frees_a_deleted_adapter_that_it_hears_of_before_its_unpinning(base, adapters):
-    from adapter_hub.cluster.board import Orders, Parcel
+    from adapter_hub.cluster.board import AdapterFiles, Orders
     from adapter_hub.cluster.replica import Replica
 
     config, weights = ((adapters[0] / name).read_bytes() for name in (CONFIG, WEIGHTS))
-    parcel = Parcel(config, np.frombuffer(weights, np.uint8), hash_file(adapters[0] / WEIGHTS))
+    files = AdapterFiles(config, np.frombuffer(weights, np.uint8), hash_file(adapters[0] / WEIGHTS))
     replica = Replica.__new__(Replica)  # its constructor needs a running Ray
     with real_engine(base) as engine:
-        replica._engine, replica._pinned, replica._shelves = engine, {}, {}
-        replica._obey(Orders({"digest": parcel}))
+        replica._engine, replica._pinned, replica._cached = engine, {}, {}
+        replica._obey(Orders({"digest": files}))
         wait_for(lambda: engine.stats().resident)
         replica._obey(Orders(forget=["digest"]))
         replica._obey(Orders({}))
         wait_for(lambda: not engine.stats().resident, 10)
+
+
+def test_counters_keep_a_silent_replicas_part_and_count_it_once_if_it_returns():
+    from adapter_hub.cluster.totals import Totals
+
+    totals, seen = Totals(), []
+    for steps in ({"a": 5, "b": 7}, {"a": 6}, {"a": 6, "new": 1}, {"a": 6, "b": 8, "new": 1}):
+        totals.update({name: EngineStats(steps=count, running=1) for name, count in steps.items()})
+        seen.append((totals.stats.steps, totals.stats.running, totals.stats.engines))
+    assert seen == [(12, 2, 2), (13, 1, 1), (14, 2, 2), (15, 3, 3)]
 
 
 class TestTwoReplicas:
@@ -89,6 +100,9 @@ class TestTwoReplicas:
         assert loads() - before < 4, "at random nearly all 8 would load twice; Ray also spills when a probe is late"
         with cluster.stream("POST", "/v1/chat/completions", json=ENDLESS | {"model": "c0", "n": 12}):
             wait_for(lambda: cluster.stats()["running"] == 4)
+            preempted = cluster.stats()["preemptions"]
+            assert cluster.chat(model="c0", max_tokens=2)["choices"]
+            wait_for(lambda: cluster.stats()["preemptions"] > preempted)  # it gave way to that newcomer
         wait_for(lambda: cluster.stats()["running"] == cluster.stats()["waiting"] == 0)
         assert cluster.stats()["generated_tokens"] < 12 * 4000
 
@@ -110,12 +124,21 @@ class TestTwoReplicas:
         with cluster.stream("POST", "/v1/chat/completions", json=ENDLESS | {"n": 12}) as response:
             lines = response.iter_lines()
             wait_for(lambda: cluster.stats()["running"] == 4)
+            seen = [cluster.stats()]
             victim = replicas_of(cluster)[0]
             victim.kill()
             last = [line for line in lines if line][-1]
         assert "replica was lost" in json.loads(last[6:])["error"]["message"]
         assert [cluster.scores("a") for _ in range(6)] == [expected[0]] * 6
-        wait_for(lambda: len(replicas_of(cluster)) == cluster.stats()["engines"] == 2, 180)
+
+        def is_replaced():
+            seen.append(cluster.stats())
+            is_forgotten = seen[-1]["running"] == 0  # its last report had two running
+            return is_forgotten and len(replicas_of(cluster)) == seen[-1]["engines"] == 2
+
+        wait_for(is_replaced, 180)
+        for name in COUNTERS:
+            assert [stats[name] for stats in seen] == sorted(stats[name] for stats in seen), name
 
     def test_several_bases_stand_behind_one_url_on_a_ray_that_is_already_running(
         self, cluster, base, bases, adapters, expected, tmp_path, monkeypatch
