@@ -10,11 +10,12 @@ from pathlib import Path
 from adapter_hub.bench import costs
 from adapter_hub.bench.adapters import register
 from adapter_hub.bench.driver import Target
+from adapter_hub.bench.hostile import hostile
 from adapter_hub.bench.workloads import WARM_UP, WORKLOADS
 from adapter_hub.client import Client, Json, adapter_path
 
 _COSTS = {"swap": costs.swap, "growth": costs.growth, "catalog": costs.catalog}
-KNOWN = (*WORKLOADS, *_COSTS)
+KNOWN = (*WORKLOADS, *_COSTS, "hostile")
 
 
 def _median(runs: list[Json]) -> Json:
@@ -62,8 +63,9 @@ def run_benchmark(
                 cleanup.callback(client.call, "DELETE", adapter_path(folder.name))
         results = _compare(targets, [name for name in names if name in WORKLOADS], rounds, say)
         itself = {name: _COSTS[name](client, hub) for name in names if name in _COSTS}
+        hostile_report = hostile(client, hub, say) if "hostile" in names else None
     if {"mixed", "same"} <= results.keys():
         mixed, same = (results[name]["hub"]["tokens_per_second"] for name in ("mixed", "same"))
         itself["batching"] = {"mixed_over_same": mixed / same}
     described = {key: base[key] for key in ("source", "device", "precision", "runner")}
-    return {"hub": described, "workloads": results, "against_itself": itself}
+    return {"hub": described, "workloads": results, "against_itself": itself, "hostile": hostile_report}

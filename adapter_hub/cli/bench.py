@@ -5,7 +5,7 @@ from typing import Annotated, Any
 import typer
 
 from adapter_hub.cli.options import DEFAULT_URL, AsJson, Key, Url, connect, split_pair
-from adapter_hub.cli.output import errors, out, print_facts, print_json, print_table
+from adapter_hub.cli.output import CHECK_FAILED, errors, out, print_facts, print_json, print_table
 
 
 def _print_workloads(results: dict[str, dict[str, dict[str, Any]]]) -> None:
@@ -18,13 +18,38 @@ def _print_workloads(results: dict[str, dict[str, dict[str, Any]]]) -> None:
     print_table(("workload", "server", "tokens/s", "first token ms", "between ms", "peak MiB", "hub / this"), rows)
 
 
+def _print_hostile(report: dict[str, Any]) -> None:
+    figures = ("seconds", "health_ms", "first_token_ms")
+    rows = [[row["request"], row["status"], *(f"{row[key]:.1f}" for key in figures)] for row in report["requests"]]
+    out.print("\nhostile", style="bold")
+    print_table(("request", "status", "seconds", "/health ms", "small client ms"), rows)
+    idle, step = report["idle_first_token_ms"], report["step_ms"]
+    out.print(f"\nIdle, a first token takes {idle:.0f} ms, and a full step {step:.0f} ms.")
+    verdicts = [
+        (one["target"], f"{one['measured']:.0f}", f"{one['limit']:.0f}", "pass" if one["passed"] else "FAIL")
+        for one in report["targets"]
+    ]
+    print_table(("target", "measured", "limit", "result"), verdicts)
+
+
+def _print_report(report: dict[str, Any]) -> None:
+    print_facts(report["hub"])
+    if report["workloads"]:
+        _print_workloads(report["workloads"])
+    for section, figures in report["against_itself"].items():
+        out.print(f"\n{section}", style="bold")
+        print_facts({name.replace("_", " "): f"{value:.4g}" for name, value in figures.items()})
+    if report["hostile"]:
+        _print_hostile(report["hostile"])
+
+
 def bench(
     peer: Annotated[
         list[str] | None,
         typer.Option(metavar="NAME=URL", help="Another server with the same adapters. Repeatable."),
     ] = None,
     workloads: Annotated[
-        str, typer.Option(help="Also: draft, novel, growth, swap and catalog. See docs/performance.md.")
+        str, typer.Option(help="Also: draft, novel, growth, swap, catalog and hostile. See docs/performance.md.")
     ] = "mixed,same,solo,sweep",
     rounds: Annotated[int, typer.Option(min=1, help="Each figure is the median of this many.")] = 3,
     adapters: Annotated[
@@ -56,10 +81,8 @@ def bench(
     if output:
         output.write_text(json.dumps(report, indent=2) + "\n")
     if as_json:
-        return print_json(report)
-    print_facts(report["hub"])
-    if report["workloads"]:
-        _print_workloads(report["workloads"])
-    for section, figures in report["against_itself"].items():
-        out.print(f"\n{section}", style="bold")
-        print_facts({name.replace("_", " "): f"{value:.4g}" for name, value in figures.items()})
+        print_json(report)
+    else:
+        _print_report(report)
+    if report["hostile"] and not report["hostile"]["passed"]:
+        raise typer.Exit(CHECK_FAILED)
