@@ -8,16 +8,18 @@ from dataclasses import dataclass, field
 
 from adapter_hub.core.jobs import Job, Sampling
 from adapter_hub.core.models import SamplingOptions
-from adapter_hub.errors import BadRequest, ContextExceeded, LimitExceeded
+from adapter_hub.errors import BadRequest, GrammarFailed, LimitExceeded
 from adapter_hub.hub.models import Model
 from adapter_hub.settings import MAX_CHOICES, MAX_STOP_LENGTH, MAX_STOPS
+from adapter_hub.text import sizes
 from adapter_hub.text.chat import Chat
 from adapter_hub.text.constraints import StructuredOutput
 from adapter_hub.text.grammar import grammar_for
 from adapter_hub.text.prompts import Prompt
-from adapter_hub.text.replies import HarmonyParser, ReplyParser, TagParser
+from adapter_hub.text.replies import ReplyParser, Start
+from adapter_hub.text.scanning import Stops
 
-_LONGEST_TOKEN = 256  # characters; a text longer than this times the context is not worth tokenizing
+_COUNTED_CONTEXTS = 8  # a client may ask how far a prompt is over the context
 
 RawPrompt = str | list[int]
 
@@ -51,30 +53,42 @@ class Plan:
 
     model: Model
     job: Job
-    stop: Sequence[str]
+    stops: Stops
+    include_stop: bool
+    hidden: frozenset[int]  # tokens that give no text
     parser: Callable[[], ReplyParser]
-    is_chat: bool
+    starts_text: bool  # rather than continuing some
     one_call: bool
-    is_repeat: bool  # a further sample of the prompt before it
+    is_repeat: bool = False  # a further sample of the prompt before it
     is_counted: bool = True  # in the metrics
 
     @property
+    def stop(self) -> Sequence[str]:
+        return self.stops.strings
+
+    @property
     def most_logprobs(self) -> int:
+        if self.job.top_logprobs is None:
+            return 0
         positions = self.job.max_tokens + (len(self.job.prompt) if self.job.score_from else 0)
-        return min(self.job.top_logprobs or 0, self.model.writes) * positions
+        return min(max(self.job.top_logprobs, 1), self.model.writes) * positions
 
 
-def _too_long(model: Model, size: str) -> ContextExceeded:
-    return ContextExceeded(
-        f"The prompt has {size}, and the context of {model.base.backend.info.context} tokens must hold it and the "
-        "reply. Shorten it, or restart the hub with a larger --max-seq.",
-        "messages",
-    )
+def _context(model: Model) -> int:
+    return model.base.backend.info.context
 
 
 def check_text_length(model: Model, characters: int) -> None:
-    if characters > model.base.backend.info.context * _LONGEST_TOKEN:
-        raise _too_long(model, f"{characters} characters")
+    if characters > sizes.most_characters(_context(model)):
+        raise sizes.too_long(f"it has {characters} characters", _context(model))
+
+
+def check_fits(model: Model, text: str, contexts: int = 1) -> None:
+    """Refuses a text far over so many contexts, for no more work than it takes to fill them."""
+    check_text_length(model, len(text))
+    most = contexts * _context(model)
+    if (count := model.text.format.vocabulary.fewest_tokens(text, most)) > most:
+        raise sizes.too_long(f"it has over {count} tokens", _context(model))
 
 
 def check_ids(ids: Sequence[int], limit: int, param: str) -> None:
@@ -83,9 +97,9 @@ def check_ids(ids: Sequence[int], limit: int, param: str) -> None:
         raise BadRequest(f"{param} has the token id {wrong}, and this model's run from 0 to {limit - 1}.", param)
 
 
-def render(model: Model, chat: Chat) -> Prompt:
-    check_text_length(model, sum(len(message.content) for message in chat.messages))
-    return model.text.format.render(chat, model.settings)
+def render(model: Model, chat: Chat, contexts: int = _COUNTED_CONTEXTS) -> Prompt:
+    sizes.check_chat(chat, _context(model))
+    return model.text.format.render(chat, model.settings, lambda text: check_fits(model, text, contexts))
 
 
 def encode(model: Model, prompt: RawPrompt, add_special_tokens: bool = True) -> list[int]:
@@ -95,15 +109,26 @@ def encode(model: Model, prompt: RawPrompt, add_special_tokens: bool = True) -> 
     return model.text.format.vocabulary.encode(prompt, add_special_tokens)
 
 
+def _read_prompt(model: Model, prompt: Chat | RawPrompt) -> tuple[list[int], Start]:
+    if isinstance(prompt, Chat):
+        rendered = render(model, prompt, contexts=1)
+        return rendered.ids, rendered.start
+    if isinstance(prompt, str):
+        check_fits(model, prompt)
+    return encode(model, prompt), Start("content", continues=True)
+
+
 def _room(model: Model, ids: list[int], request: Request) -> int:
     if not ids:
         raise BadRequest("The prompt is empty. Give it at least one token.", "prompt")
-    check_ids(ids, model.reads, "prompt")
-    room = model.base.backend.info.context - len(ids)
+    room = _context(model) - len(ids)
     wanted = next(limit for limit in (request.max_tokens, model.settings.max_tokens, max(room, 1)) if limit is not None)
     if room < (0 if wanted == 0 else 1):
-        raise _too_long(model, f"{len(ids)} tokens")
-    return min(wanted, room)
+        raise sizes.too_long(len(ids), _context(model))
+    check_ids(ids, model.reads, "prompt")
+    if request.min_tokens > (most := min(wanted, room)):
+        raise BadRequest(f"min_tokens is over the {most} tokens that this reply may have. Lower it.", "min_tokens")
+    return most
 
 
 def _check_limits(model: Model, request: Request, stop: Sequence[str]) -> None:
@@ -111,39 +136,35 @@ def _check_limits(model: Model, request: Request, stop: Sequence[str]) -> None:
         raise LimitExceeded(f"n is over the limit of {MAX_CHOICES}. Send several requests.", "n")
     if len(stop) > MAX_STOPS or any(len(text) > MAX_STOP_LENGTH for text in stop):
         raise LimitExceeded(f"stop is over the limit of {MAX_STOPS} strings of {MAX_STOP_LENGTH} characters.", "stop")
-    check_ids(list(request.logit_bias), model.writes, "logit_bias")
+    for param, ids in (("logit_bias", request.logit_bias), ("stop_token_ids", request.stop_token_ids)):
+        if len(ids) > model.writes:
+            raise LimitExceeded(f"{param} has more ids than this model's {model.writes} tokens.", param)
+        check_ids(list(ids), model.writes, param)
+    if request.structured_output:
+        sizes.check_structured_output(request.structured_output)
 
 
 def plan(model: Model, request: Request) -> list[Plan]:
     """Refuses whatever can never run. Renders and tokenizes, so call it off the event loop."""
     form, settings = model.text.format, model.settings
-    end_ids = frozenset() if request.ignore_eos else frozenset(form.end_tokens)
     chat = request.prompt if isinstance(request.prompt, Chat) else None
-    grammar = None
-    parser: Callable[[], ReplyParser] = ReplyParser
-    if isinstance(request.prompt, Chat):
-        prompt, tools = render(model, request.prompt), request.prompt.callable_tools
-        ids, style = prompt.ids, form.traits.call_style if form.traits else "tagged"
-        grammar = grammar_for(request.prompt, form.vocabulary, end_ids, prompt.opening, style)
-        if style == "harmony":
-            parser = functools.partial(HarmonyParser, prompt.opening, bool(tools), settings.strip)
-        else:
-            parser = functools.partial(TagParser, prompt.opening, style, tools, settings.strip)
-    else:
-        ids = encode(model, request.prompt)
-
-    max_tokens = _room(model, ids, request)
-    stop = [text for text in (settings.stop if request.stop is None else request.stop) if text]
+    if chat and chat.schema is not None:
+        request = dataclasses.replace(request, structured_output=StructuredOutput("json", chat.schema, True))
+    stop = settings.stop if request.stop is None else request.stop
     _check_limits(model, request, stop)
+    ids, start = _read_prompt(model, request.prompt)
+    max_tokens = _room(model, ids, request)
     if request.score_from:
         check_ids(ids[request.score_from :], model.writes, "prompt")
-    chosen = model.sampling_defaults | request.sampling.chosen()
-    seed = random.getrandbits(64) if request.seed is None else request.seed
+    grammar = grammar_for(form, request.structured_output, chat, start)
+    if grammar and request.ignore_eos:
+        raise GrammarFailed("Structured output needs an end token. Drop ignore_eos.", "ignore_eos")
     job = Job(
         prompt=ids,
         max_tokens=max_tokens,
         adapter=model.adapter,
-        end_ids=end_ids,
+        end_ids=frozenset([*request.stop_token_ids, *(() if request.ignore_eos else form.end_tokens)]),
+        min_tokens=request.min_tokens,
         vocab_limit=min(form.vocabulary.size, model.reads),
         top_logprobs=request.top_logprobs,
         watch_ids=request.watch_ids,
@@ -152,9 +173,29 @@ def plan(model: Model, request: Request) -> list[Plan]:
         use_cache=request.use_cache,
         background=request.background,
     )
-    samplings = [Sampling(**chosen, logit_bias=request.logit_bias, seed=seed + (i << 64)) for i in range(request.n)]
-    one_call = bool(chat and not chat.parallel_calls and not grammar)
+    parser: Callable[[], ReplyParser] = ReplyParser
+    if chat:
+        parser = functools.partial(form.replies.parser, start, chat.callable_tools, settings.strip, bool(grammar))
+    hidden = form.hidden_tokens(request.skip_special_tokens, bool(chat))
+    first = Plan(
+        model,
+        job,
+        stops=Stops([text for text in stop if text], form.vocabulary, hidden | job.end_ids),
+        include_stop=request.include_stop,
+        hidden=hidden,
+        parser=parser,
+        starts_text=not start.continues,
+        one_call=bool(chat and not chat.parallel_calls and not grammar),
+    )
     return [
-        Plan(model, dataclasses.replace(job, sampling=sampling), stop, parser, bool(chat), one_call, index > 0)
-        for index, sampling in enumerate(samplings)
+        dataclasses.replace(first, job=dataclasses.replace(job, sampling=sampling), is_repeat=index > 0)
+        for index, sampling in enumerate(_samplings(model, request))
     ]
+
+
+def _samplings(model: Model, request: Request) -> list[Sampling]:
+    chosen = model.sampling_defaults | request.sampling.chosen()
+    if request.temperature_last is not None:
+        chosen["temperature_last"] = request.temperature_last
+    seed = random.getrandbits(64) if request.seed is None else request.seed
+    return [Sampling(**chosen, logit_bias=request.logit_bias, seed=seed + (i << 64)) for i in range(request.n)]

@@ -1,10 +1,12 @@
-"""A conversation in neutral form, and the dictionaries that templates expect of it."""
+"""A conversation in neutral form."""
 
-import json
 from dataclasses import dataclass, field
 from typing import Any, Literal
 
 from adapter_hub.errors import BadRequest
+
+MAX_MESSAGES = 10_000
+MAX_TOOLS = 1024
 
 
 @dataclass
@@ -29,6 +31,10 @@ class Message:
 class Tool:
     name: str
     definition: dict[str, Any]  # as the client wrote it, in its order, since templates print it
+
+    @property
+    def strict(self) -> bool:
+        return bool(self.definition.get("strict"))
 
     @property
     def parameters(self) -> dict[str, Any]:
@@ -62,58 +68,17 @@ class Chat:
         return [tool for tool in self.tools if allowed is None or tool.name in allowed]
 
     def __post_init__(self) -> None:
+        if unknown := (self.allowed_tools or set()) - {tool.name for tool in self.tools}:
+            raise BadRequest(
+                f"tool_choice allows {min(unknown)}, which is not in tools. Add the tool, or change tool_choice.",
+                "tool_choice",
+            )
+        if self.continue_final_message and self.add_generation_prompt:
+            raise BadRequest(
+                "continue_final_message continues the last turn, and add_generation_prompt opens a new one. "
+                "Set only one.",
+                "continue_final_message",
+            )
         if self.tool_choice == "required" and not self.callable_tools:
             wanted = f"names {self.forced_tool}, which is not in" if self.forced_tool else "is required, with no"
             raise BadRequest(f"tool_choice {wanted} tools. Add the tool, or change tool_choice.", "tool_choice")
-
-
-def _arguments(call: ToolCall, as_text: bool) -> Any:
-    try:
-        return call.arguments if as_text else json.loads(call.arguments or "{}")
-    except (ValueError, RecursionError):
-        return call.arguments  # a call that was cut short is shown as it was written
-
-
-def for_template(message: Message, arguments_as_text: bool) -> dict[str, Any]:
-    entry: dict[str, Any] = {"role": message.role, "content": message.content}
-    if message.reasoning:
-        entry |= {"reasoning_content": message.reasoning, "thinking": message.reasoning}
-    if message.calls:
-        entry["tool_calls"] = [
-            {
-                "id": c.id,
-                "type": "function",
-                "function": {"name": c.name, "arguments": _arguments(c, arguments_as_text)},
-            }
-            for c in message.calls
-        ]
-    return entry | {key: value for key, value in (("tool_call_id", message.call_id), ("name", message.name)) if value}
-
-
-def merge_systems(messages: list[Message]) -> list[Message]:
-    systems = [message.content for message in messages if message.role == "system"]
-    others = [message for message in messages if message.role != "system"]
-    return [Message("system", "\n\n".join(systems)), *others] if systems else others
-
-
-def spell_out_tools(messages: list[Message], tools: list[Tool]) -> list[Message]:
-    """For a template that knows nothing of tools: the tools, calls and results as plain turns."""
-    spelled = []
-    for message in messages:
-        calls = [
-            json.dumps({"name": c.name, "arguments": _arguments(c, False)}, ensure_ascii=False) for c in message.calls
-        ]
-        text = "\n".join(filter(None, [message.content, *(f"<tool_call>\n{call}\n</tool_call>" for call in calls)]))
-        if message.role == "tool":
-            spelled.append(Message("user", f"<tool_response>\n{text}\n</tool_response>"))
-        else:
-            spelled.append(Message(message.role, text, message.reasoning))
-    if tools:
-        listing = "\n".join(json.dumps(tool.definition, ensure_ascii=False) for tool in tools)
-        guide = (
-            f"These functions are available:\n{listing}\n\nTo call one, write:\n"
-            '<tool_call>\n{"name": "the function", "arguments": {"an argument": "its value"}}\n</tool_call>'
-        )
-        own = [spelled.pop(0).content] if spelled[0].role == "system" else []
-        spelled.insert(0, Message("system", "\n\n".join([*own, guide])))
-    return spelled

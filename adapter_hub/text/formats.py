@@ -13,6 +13,7 @@ from adapter_hub.core.models import ModelSettings, SamplingOptions
 from adapter_hub.errors import AdapterRefused, BadRequest
 from adapter_hub.text.decisions import DecisionConfig, read_decision_config
 from adapter_hub.text.prompts import PromptFormat
+from adapter_hub.text.replies.choice import PLAIN, choose_format
 from adapter_hub.text.templates import Renderer, find_templates
 from adapter_hub.text.traits import find_traits
 from adapter_hub.text.vocabulary import (
@@ -68,13 +69,32 @@ def _sampling_defaults(config: dict[str, Any]) -> SamplingOptions:
         raise AdapterRefused(f"generation_config.json is not valid: {error}. Mend or remove it.") from error
 
 
+def _configured_ends(generation: dict[str, Any], vocabulary: Vocabulary) -> list[str]:
+    ids = generation.get("eos_token_id")
+    ids = ids if isinstance(ids, list) else [ids]
+    return [vocabulary.text_of(token) for token in ids if type(token) is int and 0 <= token < vocabulary.size]
+
+
+def _end_tokens(spelled: dict[str, list[Any]], vocabulary: Vocabulary) -> dict[int, str]:
+    """Each id, and the first origin that names it."""
+    end_tokens: dict[int, str] = {}
+    for origin, texts in spelled.items():
+        for text in filter(None, texts):
+            if len(ids := vocabulary.encode(text)) == 1:
+                end_tokens.setdefault(ids[0], origin)
+            elif origin == "settings":
+                raise BadRequest(f"The end token {text!r} is not one token. Put it in `stop`.", "end_tokens")
+    return end_tokens
+
+
 class Formats:
     """The formats of one base and its adapters. Equal files are loaded once, whichever adapters bring them."""
 
     def __init__(
         self, base: str, end_ids: tuple[int, ...], base_files: Mapping[str, bytes], renderer: Renderer
     ) -> None:
-        self.vocabulary, template = load_pretrained(base)
+        self.vocabulary, tokenizer = load_pretrained(base)
+        template, self._response_template = tokenizer.chat_template, tokenizer.response_template
         self._templates: dict[str, str] = {"default": template} if isinstance(template, str) else template or {}
         self._end_ids, self._base_files, self._renderer = end_ids, base_files, renderer
         self._vocabularies: _Recent[Vocabulary] = _Recent(_TOKENIZERS)
@@ -109,40 +129,48 @@ class Formats:
         has_own = any(name in files for name in VOCABULARY_FILES)
         vocabulary = self._own_vocabulary(blobs, files) if has_own else self.vocabulary
         named = vocabulary.named_tokens | ({} if has_own else named_tokens_in(files))
-        choices = {
-            "settings": {"default": settings.chat_template} if settings.chat_template else {},
-            "adapter": find_templates(files),
-            "base": self._templates,
-        }
-        template_from = next((origin for origin, found in choices.items() if found), None)
-        templates = choices[template_from or "base"]
-        traits = find_traits(self._renderer, templates, named) if templates else None
+        template_from, templates = self._templates_for(files, settings)
+        source = "".join(templates.values())
+        traits, replies, unread = None, PLAIN, []
+        if templates:
+            response_template = json.loads(files.get("tokenizer_config.json", b"{}")).get("response_template")
+            if response_template is None and templates == self._templates:
+                response_template = self._response_template
+            traits = find_traits(self._renderer, templates, named)
+            replies, unread = choose_format(traits, source, vocabulary, response_template)
         generation = json.loads(files.get("generation_config.json", b"{}"))
-        own_ids = generation.get("eos_token_id")
-        own_ids = [i for i in (own_ids if isinstance(own_ids, list) else [own_ids]) if type(i) is int]
         turn_end = traits and vocabulary.control_pattern.match(traits.after_answer.lstrip())
+        base_ends = [self.vocabulary.text_of(token) for token in self._end_ids if token < self.vocabulary.size]
         spelled: dict[str, list[Any]] = {
-            "base": [self.vocabulary.text_of(token) for token in self._end_ids if token < self.vocabulary.size]
-            + [self.vocabulary.named_tokens.get("eos_token")],
-            "adapter": [named.get("eos_token")] + [vocabulary.text_of(i) for i in own_ids if 0 <= i < vocabulary.size],
-            "template": [
-                turn_end and turn_end[0],
-                "<|call|>" if traits and traits.call_style == "harmony" else None,
-            ],
+            "base": [*base_ends, self.vocabulary.named_tokens.get("eos_token")],
+            "adapter": [named.get("eos_token"), *_configured_ends(generation, vocabulary)],
+            "template": [turn_end and turn_end[0], *replies.end_markers],
             "settings": settings.end_tokens,
         }
-        end_tokens: dict[int, str] = {}
-        for origin, texts in spelled.items():
-            for text in filter(None, texts):
-                if len(ids := vocabulary.encode(text)) == 1:
-                    end_tokens.setdefault(ids[0], origin)
-                elif origin == "settings":
-                    raise BadRequest(f"The end token {text!r} is not one token. Put it in `stop`.", "end_tokens")
-        tokenizer_from = "adapter" if has_own else "base"
-        return ModelText(
-            PromptFormat(
-                vocabulary, named, templates, traits, end_tokens, tokenizer_from, template_from, self._renderer
-            ),
-            _sampling_defaults(generation),
-            read_decision_config({**self._base_files, **files}.get("decision_config.json"), vocabulary),
+        end_tokens = _end_tokens(spelled, vocabulary)
+        plumbing = {named.get(f"{name}_token") for name in ("bos", "eos", "pad", "unk")} | self.vocabulary.added.keys()
+        own = [text for text, token in vocabulary.controls.items() if text not in plumbing and token not in end_tokens]
+        form = PromptFormat(
+            vocabulary=vocabulary,
+            named_tokens=named,
+            own_tokens=frozenset(own),
+            templates=templates,
+            traits=traits,
+            replies=replies,
+            unread=unread,
+            end_tokens=end_tokens,
+            tokenizer_from="adapter" if has_own else "base",
+            template_from=template_from,
+            renderer=self._renderer,
         )
+        decisions = read_decision_config({**self._base_files, **files}.get("decision_config.json"), vocabulary)
+        return ModelText(form, _sampling_defaults(generation), decisions)
+
+    def _templates_for(self, files: dict[str, bytes], settings: ModelSettings) -> tuple[str | None, dict[str, str]]:
+        if settings.chat_template:
+            return "settings", {"default": settings.chat_template}
+        own = find_templates(files)
+        templates = own if "default" in own else self._templates | own
+        if "default" not in templates:
+            return None, {}
+        return "adapter" if own else "base", templates

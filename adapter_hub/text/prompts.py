@@ -1,40 +1,46 @@
 """A model's prompt format: from a conversation to the exact text and ids that it was trained on."""
 
+import dataclasses
 import re
 from collections.abc import Callable
 from dataclasses import dataclass
-from typing import Any, Literal
+from functools import cached_property
 
 from adapter_hub.core.models import FormatFacts, ModelSettings
 from adapter_hub.errors import BadRequest
-from adapter_hub.text.chat import Chat, Message, for_template, merge_systems, spell_out_tools
+from adapter_hub.text.chat import Chat, Message
+from adapter_hub.text.conversation import GAP, Conversation
+from adapter_hub.text.replies import Opening, ReplyFormat, Start
+from adapter_hub.text.replies.blocks import THINK_TAGS
 from adapter_hub.text.templates import Renderer
 from adapter_hub.text.traits import Traits
-from adapter_hub.text.vocabulary import Vocabulary
+from adapter_hub.text.vocabulary import Vocabulary, pattern_of
 
-EMPTY_BLOCK = "<think>\n\n</think>\n\n"
-FINAL_CHANNEL = "<|channel|>final<|message|>"
-_OPEN_BLOCK = re.compile(r"<think>\s*$")
-_ANY_BLOCK = re.compile(r"<think>\s*(</think>\s*)?$")
-_GAP = "\ufdd0"  # a noncharacter: Unicode keeps it for a program's own use
 _RESERVED_VARIABLES = ("messages", "tools", "add_generation_prompt")
-
-Opening = Literal["free", "reasoning", "content"]  # where the reply starts; from `free`, the model chooses
+_CUT = "\ufdd1cut"  # marks the end of a message that is to be continued
+_TAIL = 2048
 
 
 @dataclass(frozen=True)
 class Prompt:
     text: str
     ids: list[int]
-    opening: Opening
+    start: Start
+
+    @property
+    def opening(self) -> Opening:
+        return self.start.opening
 
 
 @dataclass(frozen=True)
 class PromptFormat:
     vocabulary: Vocabulary
     named_tokens: dict[str, str]
+    own_tokens: frozenset[str]  # special tokens that the adapter added, and may answer with
     templates: dict[str, str]
     traits: Traits | None  # None without a template
+    replies: ReplyFormat
+    unread: list[str]  # warnings of what the template writes and `replies` cannot read
     end_tokens: dict[int, str]  # each id, and where it came from
     tokenizer_from: str
     template_from: str | None
@@ -66,9 +72,33 @@ class PromptFormat:
             think_from=think_from,
         )
 
-    def render(self, chat: Chat, settings: ModelSettings) -> Prompt:
-        traits = self.traits
-        if traits is None:
+    def warnings(self, settings: ModelSettings) -> list[str]:
+        if not self.traits:
+            return ["Neither it nor the base has a chat template, so chat requests fail until one is set."]
+        unused = ", ".join(sorted(self.templates.keys() - {"default", "tool_use"})) * (self.template_from == "adapter")
+        concerns = {
+            f"Requests never get its chat templates named {unused}. To serve one, set chat_template to its text.": unused,
+            "think=empty adds a <think> block that neither its template nor its vocabulary knows. Unless it was "
+            "trained with one, set think=auto.": settings.think == "empty" and not self.replies.knows_reasoning,
+        }
+        return self.unread + [concern for concern, applies in concerns.items() if applies]
+
+    def hidden_tokens(self, skip_special_tokens: bool | None, is_chat: bool) -> frozenset[int]:
+        """Those that give no text in a reply."""
+        if skip_special_tokens is False:
+            return frozenset()
+        shown = (*(self.replies.markers if is_chat else ()), *(() if skip_special_tokens else self.own_tokens))
+        return self.vocabulary.special_ids - {self.vocabulary.added.get(text) for text in shown}
+
+    @cached_property
+    def controls(self) -> re.Pattern[str]:
+        """An adapter's own answers come back in later turns, where they must be its tokens again."""
+        written = "".join(self.templates.values())
+        return pattern_of(text for text in self.vocabulary.controls if text not in self.own_tokens or text in written)
+
+    def render(self, chat: Chat, settings: ModelSettings, check: Callable[[str], None]) -> Prompt:
+        """`check` may refuse the text before it is tokenized."""
+        if self.traits is None:
             raise BadRequest(
                 "Neither this model nor its base has a chat template. Save the tokenizer beside the adapter, "
                 "give the model a chat_template setting with PATCH /admin/adapters/{name}, or use /v1/completions.",
@@ -76,69 +106,96 @@ class PromptFormat:
             )
         if reserved := [name for name in _RESERVED_VARIABLES if name in chat.template_variables]:
             raise BadRequest(f"chat_template_kwargs cannot set {reserved[0]}.", "chat_template_kwargs")
-        messages, tools = list(chat.messages), chat.tools
-        if settings.system is not None and all(message.role != "system" for message in messages):
-            messages.insert(0, Message("system", settings.system))
-        if not traits.keeps_systems:
-            messages = merge_systems(messages)
-        if not traits.lists_tools and (tools or any(m.calls or m.role == "tool" for m in messages)):
-            messages, tools = spell_out_tools(messages, tools), []
-        variables = chat.template_variables | {
-            "messages": [for_template(message, traits.arguments_as_text) for message in messages],
-            "tools": [{"type": "function", "function": tool.definition} for tool in tools] or None,
-        }
-        variables = _map_text(variables, lambda text: self._defuse(text, settings.allow_control_tokens))
-        policy = self._policy_for(chat, settings)
-        if policy == "empty" or chat.answer_at_once or chat.thinking is not None:
-            variables["enable_thinking"] = bool(chat.thinking)
-        source = self.templates.get("tool_use" if tools else "default", self.templates["default"])
-        text = self.renderer.render(source, self.named_tokens | variables | {"add_generation_prompt": True})
-        text, opening = _open_reply(text, policy, chat, settings, traits)
-        return Prompt(text.replace(_GAP, ""), self.vocabulary.encode_around(text, _GAP), opening)
-
-    def _policy_for(self, chat: Chat, settings: ModelSettings) -> str:
-        if chat.thinking is None or (not chat.thinking and "</think>" in (settings.prefill or "")):
-            return self.think_policy(settings)[0]
-        return "native" if chat.thinking else "empty"
-
-    def _defuse(self, text: str, allow_control_tokens: bool) -> str:
-        """Puts a gap inside each typed control token, so that it is encoded as the text that it is."""
-        if _GAP in text:
-            raise BadRequest("The messages hold the noncharacter U+FDD0. Remove it.", "messages")
-        if allow_control_tokens:
-            return text
-        return self.vocabulary.control_pattern.sub(lambda match: match[0][0] + _GAP + match[0][1:], text)
+        gapped, start = _Rendering(self, self.traits, chat, settings).run()
+        check(text := gapped.replace(GAP, ""))
+        return Prompt(text, self.vocabulary.encode_around(gapped, GAP), start)
 
 
-def _map_text(value: Any, change: Callable[[str], str]) -> Any:
-    if isinstance(value, dict):
-        return {change(key): _map_text(item, change) for key, item in value.items()}
-    if isinstance(value, list):
-        return [_map_text(item, change) for item in value]
-    return change(value) if isinstance(value, str) else value
+class _Rendering:
+    """One conversation on its way through a template."""
 
+    def __init__(self, form: PromptFormat, traits: Traits, chat: Chat, settings: ModelSettings) -> None:
+        self._form, self._traits, self._chat, self._settings = form, traits, chat, settings
+        controls = None if settings.allow_control_tokens else form.controls
+        self._conversation = Conversation(traits, form.replies, controls)
+        switched = chat.template_variables.get(traits.switch or "")
+        self._thinking = switched if chat.thinking is None and isinstance(switched, bool) else chat.thinking
+        self._policy = self._choose_policy()
 
-def _without(block: re.Pattern[str], text: str) -> str:
-    found = block.search(text, max(0, len(text) - 64))
-    return text[: found.start()] if found else text
+    def _choose_policy(self) -> str:
+        """`trained` is the `empty` that `auto` finds, and `off` is the one that a request asks for."""
+        if self._thinking is None or (not self._thinking and THINK_TAGS.closer in (self._settings.prefill or "")):
+            policy = self._form.think_policy(self._settings)[0]
+            return "trained" if policy == "empty" and self._settings.think == "auto" else policy
+        if self._thinking:
+            return "native"
+        return "empty" if self._settings.think == "empty" else "off"
 
+    def run(self) -> tuple[str, Start]:
+        chat, messages = self._chat, list(self._chat.messages)
+        if self._settings.system is not None and all(message.role != "system" for message in messages):
+            messages.insert(0, Message("system", self._settings.system))
+        last = messages[-1]
+        is_unfinished = last.role == "assistant" and not last.calls and not chat.add_generation_prompt
+        by_default = self._settings.continue_final_message and is_unfinished
+        if by_default if chat.continue_final_message is None else chat.continue_final_message:
+            return self._continued(messages)
+        if chat.add_generation_prompt is False:
+            return self._apply(messages, add_generation_prompt=False), Start()
+        text, prefill = self._opened(messages)
+        return text, self._start(text, prefill, continues=False)
 
-def _open_reply(text: str, policy: str, chat: Chat, settings: ModelSettings, traits: Traits) -> tuple[str, Opening]:
-    harmony, prefill = traits.call_style == "harmony", ""
-    if policy == "prefill":
-        prefill = settings.prefill or ""
-        text = (_without(_ANY_BLOCK, text) if "<think>" in prefill else text) + prefill
-    elif harmony:
-        at_once = (policy == "empty" or chat.answer_at_once) and not chat.callable_tools  # calls have a channel too
-        text += FINAL_CHANNEL if at_once else ""
-    elif policy == "empty":
-        own_spelling = traits.empty_block if settings.think == "auto" else None
-        text = _without(_ANY_BLOCK, text) + (own_spelling or EMPTY_BLOCK)
-    if chat.answer_at_once and (unopened := _without(_OPEN_BLOCK, text)) != text:
-        text = unopened + EMPTY_BLOCK
+    def _apply(self, messages: list[Message], add_generation_prompt: bool) -> str:
+        chat, templates = self._chat, self._form.templates
+        variables = {"documents": None} | self._form.named_tokens | self._conversation.defused(chat.template_variables)
+        if self._policy == "empty" or chat.answer_at_once or self._thinking is not None:
+            variables[self._traits.switch or "enable_thinking"] = bool(self._thinking)
+        variables |= self._conversation.variables(messages, chat.tools)
+        source = templates.get("tool_use" if chat.tools else "default", templates["default"])
+        return self._form.renderer.render(source, variables | {"add_generation_prompt": add_generation_prompt})
 
-    if harmony:
-        return text, "content" if text.endswith(FINAL_CHANNEL) else "free"
-    if _without(_OPEN_BLOCK, text) != text or prefill.rfind("<think>") > prefill.rfind("</think>"):
-        return text, "reasoning"
-    return text, "content" if prefill or _without(_ANY_BLOCK, text) != text else "free"
+    def _opened(self, messages: list[Message]) -> tuple[str, str]:
+        """The prompt for a new turn, and the part of the reply that it ends in."""
+        text, replies, policy = self._apply(messages, add_generation_prompt=True), self._form.replies, self._policy
+        prefill = (self._settings.prefill or "") * (policy == "prefill")
+        if policy == "prefill":
+            text = replies.prefilled(text, prefill)
+        elif policy == "trained" and not (self._chat.answer_at_once and self._traits.switch):
+            text = THINK_TAGS.split_block(text)[0].rstrip() + (self._traits.empty_block or "")
+        if policy in ("empty", "off") or self._chat.answer_at_once:
+            has_no_switch = policy == "off" and not self._traits.switch and replies.knows_reasoning
+            text = replies.skip_reasoning(text, policy == "empty" or has_no_switch, bool(self._chat.callable_tools))
+        return text, prefill if text.endswith(prefill) else ""
+
+    def _continued(self, messages: list[Message]) -> tuple[str, Start]:
+        *earlier, last = messages
+        if last.calls:
+            raise BadRequest(
+                "A message with tool calls cannot be continued. Send their results.", "continue_final_message"
+            )
+        written = self._conversation.defused(last.content)
+        if self._policy in ("prefill", "empty") and last.role == "assistant" and earlier and not last.reasoning:
+            text, prefill = self._opened(earlier)  # the template knows nothing of these settings
+            return text + written, self._start(text + written, prefill + written, continues=True)
+        marked = f"{_CUT} "  # the space shows whether the template trims the message
+        parts = last.parts and (*last.parts[:-1], last.parts[-1] + marked)
+        last = dataclasses.replace(last, content=last.content + marked, parts=parts)
+        text, found, rest = self._apply([*earlier, last], add_generation_prompt=False).rpartition(_CUT)
+        if not found:
+            raise BadRequest(
+                "The chat template leaves the last message out, so it cannot be continued.", "continue_final_message"
+            )
+        text = text if rest.startswith(" ") else text.rstrip()
+        return text, self._start(text, written, continues=True)
+
+    def _start(self, text: str, written: str, continues: bool) -> Start:
+        replies, traits = self._form.replies, self._traits
+        opening = replies.opening(text, written)
+        thinks = traits.thinks_unasked if self._thinking is None else self._thinking
+        return Start(
+            opening,
+            may_reason=opening == "free" and replies.knows_reasoning and thinks and self._policy != "empty",
+            continues=continues and bool(written),
+            lead="" if written or text[-1:].isspace() else traits.before_answer,
+            tail=text[-_TAIL:].replace(GAP, ""),
+        )

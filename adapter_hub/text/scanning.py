@@ -1,22 +1,21 @@
 """Small streaming steps between tokens and a reply's text. Each holds back only what it must."""
 
 import codecs
+import re
 from collections.abc import Collection, Sequence
 
 from adapter_hub.text.vocabulary import Vocabulary
 
+_STAND_INS = re.compile("[\ud800-\udfff]")
+
 
 class Detokenizer:
-    def __init__(self, vocabulary: Vocabulary, shown: Collection[str] = (), starts_text: bool = False) -> None:
-        """Special tokens give no text, except those in `shown`."""
+    def __init__(self, vocabulary: Vocabulary, starts_text: bool = False) -> None:
         self._vocabulary = vocabulary
-        self._shown = {vocabulary.added.get(text) for text in shown}
         self._decoder = codecs.getincrementaldecoder("utf-8")("replace")
         self._drop_space = starts_text and vocabulary.drops_first_space
 
     def feed(self, token: int) -> str:
-        if token in self._vocabulary.special_ids and token not in self._shown:
-            return ""
         piece = self._vocabulary.bytes_of(token)
         if self._drop_space:
             piece, self._drop_space = piece.removeprefix(b" "), False
@@ -26,29 +25,51 @@ class Detokenizer:
         return self._decoder.decode(b"", final=True)
 
 
-def split_at_marker(text: str, markers: Sequence[str]) -> tuple[str, str | None, str]:
+def split_at_marker(text: str, markers: Collection[str]) -> tuple[str, str | None, str]:
     """(before, marker, after) at the first marker. With none, `after` is a tail that may yet become one."""
     if found := [(at, marker) for marker in markers if (at := text.find(marker)) >= 0]:
         at, marker = min(found)
         return text[:at], marker, text[at + len(marker) :]
     for at in range(max(0, len(text) - max(map(len, markers), default=0)), len(text)):
-        if any(marker.startswith(text[at:]) for marker in markers):
-            return text[:at], None, text[at:]
+        tail = text[at:]
+        if any(marker.startswith(tail) for marker in markers):
+            return text[:at], None, tail
     return text, None, ""
 
 
+class Stops:
+    """A request's stop strings, which may hold tokens that give no text.
+
+    Such a token is scanned as a stand-in: its id in two surrogates, which no decoded text has.
+    """
+
+    def __init__(self, strings: Sequence[str], vocabulary: Vocabulary, hidden: Collection[int]) -> None:
+        self.strings = strings
+        self.stand_ins: dict[int, str] = {}
+
+        def stand_in(found: re.Match[str]) -> str:
+            if (token := vocabulary.added[found[0]]) not in hidden:
+                return found[0]
+            return self.stand_ins.setdefault(token, chr(0xD800 + (token >> 10)) + chr(0xDC00 + (token & 1023)))
+
+        self.spellings = {text: text for text in strings}
+        self.spellings |= {vocabulary.control_pattern.sub(stand_in, text): text for text in strings}
+
+
 class StopScanner:
-    def __init__(self, stops: Sequence[str]) -> None:
-        self._stops = stops
+    def __init__(self, stops: Stops, include: bool = False) -> None:
+        """With `include`, the stop string that was found is part of the text."""
+        self._spellings, self._include = stops.spellings, include
         self._held = ""
         self.found: str | None = None
 
     def feed(self, text: str) -> str:
-        before, self.found, self._held = split_at_marker(self._held + text, self._stops)
-        return before
+        before, spelling, self._held = split_at_marker(self._held + text, self._spellings)
+        self.found = spelling and self._spellings[spelling]
+        return _STAND_INS.sub("", before) + (self.found if self.found and self._include else "")
 
     def flush(self) -> str:
-        return "" if self.found else self._held
+        return "" if self.found else _STAND_INS.sub("", self._held)
 
 
 class Trimmer:
@@ -56,12 +77,16 @@ class Trimmer:
 
     def __init__(self, leading: str | None = "", trailing: str | None = "") -> None:
         self.leading, self._trailing = leading, trailing  # None is all white space
-        self.held = ""
+        self._held: list[str] = []
 
     def feed(self, text: str) -> str:
-        text = self.held + text.lstrip(self.leading)
-        if text:
+        if text := text.lstrip(self.leading):
             self.leading = ""
         kept = text.rstrip(self._trailing)
-        self.held = text[len(kept) :]
-        return kept
+        ready = kept and self.release() + kept
+        self._held.append(text[len(kept) :])
+        return ready
+
+    def release(self) -> str:
+        held, self._held = "".join(self._held), []
+        return held

@@ -10,9 +10,11 @@ from pathlib import Path
 from typing import Any
 
 from adapter_hub.errors import BadRequest
+from adapter_hub.folders.search import NAMED_TEMPLATES
 
 _WORKER = Path(__file__).with_name("template_worker.py")
 _WORKERS = 2  # so that one runaway render does not stop the others
+_MANY_MESSAGES = 100
 
 
 class TemplateFailed(BadRequest):
@@ -24,16 +26,23 @@ class RunawayTemplate(TemplateFailed):
 
 
 def find_templates(files: Mapping[str, bytes]) -> dict[str, str]:
-    """By name: `default`, and sometimes `tool_use`."""
-    if "chat_template.jinja" in files:
-        return {"default": files["chat_template.jinja"].decode()}
+    """By name: mostly `default`, and sometimes `tool_use`. As in transformers, files win over a config."""
+    separate = {
+        Path(name).stem if "/" in name else "default": content.decode()
+        for name, content in files.items()
+        if name == "chat_template.jinja" or name.startswith(f"{NAMED_TEMPLATES}/")
+    }
+    return separate if "default" in separate else _configured_templates(files) | separate
+
+
+def _configured_templates(files: Mapping[str, bytes]) -> dict[str, str]:
     for name in ("tokenizer_config.json", "chat_template.json"):
         found = json.loads(files.get(name, b"{}")).get("chat_template")
         if isinstance(found, list):
             found = {entry.get("name"): entry.get("template") for entry in found if isinstance(entry, dict)}
         named = found if isinstance(found, dict) else {"default": found}
-        if isinstance(named.get("default"), str) and named["default"]:
-            return {key: source for key, source in named.items() if isinstance(source, str)}
+        if sources := {str(key): source for key, source in named.items() if source and isinstance(source, str)}:
+            return sources
     return {}
 
 
@@ -65,7 +74,9 @@ class Renderer:
             self._idle.put(worker)
         answer = json.loads(line) if line else {"runaway": "it runs for too long"}
         if "runaway" in answer:
-            raise RunawayTemplate(f"The chat template was stopped: {answer['runaway']}. Replace the template.")
+            count = len(variables["messages"])  # some real templates are quadratic in them
+            cure = f"Send fewer than these {count} messages, or replace" if count > _MANY_MESSAGES else "Replace"
+            raise RunawayTemplate(f"The chat template was stopped: {answer['runaway']}. {cure} the template.")
         if "error" in answer:
             raise TemplateFailed(f"The chat template failed on these messages: {answer['error']}", "messages")
         return answer["text"]

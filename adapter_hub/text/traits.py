@@ -2,64 +2,147 @@
 
 import re
 from dataclasses import dataclass
-from typing import Any, Literal
+from typing import Any
 
 from adapter_hub.errors import AdapterRefused
-from adapter_hub.text.chat import Message, ToolCall, for_template
 from adapter_hub.text.templates import Renderer, RunawayTemplate, TemplateFailed
 
-CallStyle = Literal["tagged", "bare", "harmony"]  # Qwen's <tool_call>, Llama's plain JSON, gpt-oss's channels
-
-_QUESTION = {"role": "user", "content": "What is sampled?"}
-_ANSWER = "SampledAnswer"
+QUESTION, ANSWER, _REASONING, _RESULT = "What is sampled?", "SampledAnswer", "SampledThought", "SampledResult"
+CALL = ("called_tool", {"key": 1})
 _SYSTEMS = ("FirstSystem", "SecondSystem")
-_TOOL = {"name": "sampled_tool", "description": "A tool.", "parameters": {"type": "object", "properties": {}}}
+_SWITCHES = ("enable_thinking", "thinking")
+_PARAMETERS = {"type": "object", "properties": {"key": {"type": "integer", "description": "A key."}}}
+_TOOL = {"name": "sampled_tool", "description": "A tool.", "parameters": _PARAMETERS}
+_SHORT_ID = "call12345"
+
+
+@dataclass(frozen=True)
+class ToolTraits:
+    lists_tools: bool
+    call_turn: str  # a turn with CALL in it; empty if the template leaves calls out
+    shows_results: bool
+    arguments_as_text: bool
+    one_call_a_turn: bool
+    short_ids: bool  # Mistral's take only nine letters and digits
 
 
 @dataclass(frozen=True)
 class Traits:
-    empty_block: str | None  # as the template spells it in a finished turn
+    prompt: str  # for a plain question
+    answer_turn: str  # from the prompt's end through ANSWER, with reasoning if the template shows any
+    before_answer: str  # white space
     after_answer: str
+    empty_block: str | None  # as the template spells it in a finished turn
+    switch: str | None  # the variable that turns thinking on and off
+    thinks_unasked: bool  # it has a place for reasoning, and no switch that is off by default
+    needs_lists: bool  # it shows no content that is a plain string
+    list_roles: frozenset[str]  # whose content may be a list of parts
+    has_system: bool
     keeps_systems: bool  # some templates show only the first system message, or only the last
-    lists_tools: bool
-    arguments_as_text: bool
-    call_style: CallStyle
+    with_tools: ToolTraits  # a request with tools gets the template called `tool_use`, if there is one
+    without_tools: ToolTraits
+
+    @property
+    def call_style(self) -> str:
+        return "harmony" if self.prompt.endswith("<|start|>assistant") else "tagged"
+
+
+class _Sampler:
+    def __init__(self, renderer: Renderer, source: str, variables: dict[str, Any], lists: bool = False) -> None:
+        self._renderer, self._source, self._variables, self.lists = renderer, source, variables, lists
+        self.failure = ""
+
+    def message(self, role: str, text: str, **fields: Any) -> dict[str, Any]:
+        return {"role": role, "content": [{"type": "text", "text": text}] if self.lists else text} | fields
+
+    def render(self, *messages: dict[str, Any], **variables: Any) -> str:
+        """Empty if the template refuses."""
+        try:
+            return self._renderer.render(self._source, self._variables | {"messages": messages} | variables)
+        except RunawayTemplate as error:
+            raise AdapterRefused(f"The chat template cannot render a plain question. {error}") from error
+        except TemplateFailed as error:
+            self.failure = str(error)
+            return ""
+
+    def ask(self, **variables: Any) -> str:
+        return self.render(self.message("user", QUESTION), add_generation_prompt=True, **variables)
+
+    def reply(self, *messages: dict[str, Any]) -> str:
+        return self.render(self.message("user", QUESTION), *messages)
+
+    def turn(self, *messages: dict[str, Any]) -> str:
+        """What the model would write of `messages`, were it left to open its own reasoning."""
+        asked = re.sub(r"<think>\s*(</think>\s*)?\Z", "", self.ask().rpartition(QUESTION)[2][-4096:])
+        return self.reply(*messages).rpartition(QUESTION)[2].removeprefix(asked)
+
+
+def _tool_traits(sampler: _Sampler) -> ToolTraits:
+    def calling(arguments: Any, *ids: str) -> dict[str, Any]:
+        function = {"name": CALL[0], "arguments": arguments}
+        return sampler.message(
+            "assistant", "", tool_calls=[{"id": i, "type": "function", "function": function} for i in ids]
+        )
+
+    as_text = CALL[0] not in sampler.reply(calling(CALL[1], _SHORT_ID))
+    arguments = '{"key": 1}' if as_text else CALL[1]
+    turn = sampler.turn(call := calling(arguments, _SHORT_ID))
+    shows_calls = CALL[0] in turn
+    result = sampler.message("tool", _RESULT, tool_call_id=_SHORT_ID, name=CALL[0])
+    return ToolTraits(
+        lists_tools=str(_TOOL["name"]) in sampler.ask(),
+        call_turn=turn if shows_calls else "",
+        shows_results=_RESULT in sampler.reply(call, result),
+        arguments_as_text=as_text,
+        one_call_a_turn=shows_calls
+        and sampler.reply(calling(arguments, _SHORT_ID, _SHORT_ID)).count(CALL[0]) <= turn.count(CALL[0]),
+        short_ids=shows_calls and not sampler.reply(calling(arguments, _SHORT_ID * 2)),
+    )
+
+
+def _list_roles(sampler: _Sampler) -> frozenset[str]:
+    parts = [{"type": "text", "text": text} for text in ("FirstPart", "SecondPart")]
+    question, call = sampler.message("user", QUESTION), {"name": CALL[0], "arguments": CALL[1]}
+    calling = sampler.message("assistant", "", tool_calls=[{"id": _SHORT_ID, "type": "function", "function": call}])
+    rendered = {
+        "system": sampler.render({"role": "system", "content": parts}, question),
+        "user": sampler.render({"role": "user", "content": parts}),
+        "assistant": sampler.reply({"role": "assistant", "content": parts}),
+        "tool": sampler.reply(calling, {"role": "tool", "content": parts, "tool_call_id": _SHORT_ID}),
+    }
+    # A template that knows no lists prints one with its brackets and keys, or not at all.
+    return frozenset(role for role, text in rendered.items() if re.search(r"FirstPart[^{}]{0,64}SecondPart", text))
 
 
 def find_traits(renderer: Renderer, templates: dict[str, str], named_tokens: dict[str, str]) -> Traits:
-    def render(*messages: dict[str, Any], name: str = "default", **variables: Any) -> str:
-        source = templates.get(name, templates["default"])
-        return renderer.render(source, named_tokens | {"messages": messages, "tools": None} | variables)
-
-    def attempt(*messages: dict[str, Any], **variables: Any) -> str:
-        try:
-            return render(*messages, **variables)
-        except RunawayTemplate:
-            raise
-        except TemplateFailed:
-            return ""
-
-    tools = [{"type": "function", "function": _TOOL}]
-    call = Message("assistant", "", calls=[ToolCall("call12345", "called_tool", '{"key": 1}')])
-    try:
-        prompt = render(_QUESTION, add_generation_prompt=True)
-        before, _, after = attempt(_QUESTION, {"role": "assistant", "content": _ANSWER}).partition(_ANSWER)
-        systems = attempt(*({"role": "system", "content": text} for text in _SYSTEMS), _QUESTION)
-        listed = attempt(_QUESTION, name="tool_use", tools=tools, add_generation_prompt=True)
-        as_object = attempt(_QUESTION, for_template(call, False), name="tool_use", tools=tools)
-    except TemplateFailed as error:
-        raise AdapterRefused(f"The chat template cannot render a plain question. {error}") from error
-    block = re.search(r"<think>\s*</think>\s*$", before[-200:])
-    style: CallStyle = "tagged"
-    if prompt.endswith("<|start|>assistant"):
-        style = "harmony"
-    elif '"parameters": {"key"' in as_object:
-        style = "bare"
+    variables: dict[str, Any] = {**named_tokens, "tools": None, "documents": None, "add_generation_prompt": False}
+    sampler = _Sampler(renderer, templates["default"], variables)
+    if QUESTION not in sampler.ask():
+        sampler.lists = True
+        sampler.lists = QUESTION in sampler.ask()
+    if not (prompt := sampler.ask()) and sampler.failure:
+        raise AdapterRefused(f"The chat template cannot render a plain question. {sampler.failure}")
+    before, _, after = sampler.reply(sampler.message("assistant", ANSWER)).partition(ANSWER)
+    thought = dict.fromkeys(("reasoning_content", "reasoning", "thinking"), _REASONING)
+    turn, answered, _ = sampler.turn(sampler.message("assistant", ANSWER, **thought)).partition(ANSWER)
+    block = re.search(r"\s*<think>\s*</think>\s*\Z", before[-200:])
+    switch = next((name for name in _SWITCHES if sampler.ask(**{name: True}) != sampler.ask(**{name: False})), None)
+    question, systems = sampler.message("user", QUESTION), [sampler.message("system", text) for text in _SYSTEMS]
+    with_systems = sampler.render(*systems, question)
+    with_tools = variables | {"tools": [{"type": "function", "function": _TOOL}]}
+    tool_source = templates.get("tool_use", templates["default"])
     return Traits(
-        empty_block=block[0] if block else None,
+        prompt=prompt,
+        answer_turn=turn + answered if answered else "",
+        before_answer=before[len(before.rstrip()) :],
         after_answer=after,
-        keeps_systems=all(text in systems for text in _SYSTEMS),
-        lists_tools="sampled_tool" in listed and (style != "tagged" or "<tool_call>" in listed),
-        arguments_as_text="called_tool" not in as_object,
-        call_style=style,
+        empty_block=block[0] if block else None,
+        switch=switch,
+        thinks_unasked=prompt != sampler.ask(**{switch: False}) if switch else _REASONING in turn,
+        needs_lists=sampler.lists,
+        list_roles=_list_roles(sampler),
+        has_system=_SYSTEMS[0] in sampler.render(systems[0], question),
+        keeps_systems=all(text in with_systems for text in _SYSTEMS),
+        with_tools=_tool_traits(_Sampler(renderer, tool_source, with_tools, sampler.lists)),
+        without_tools=_tool_traits(sampler),
     )

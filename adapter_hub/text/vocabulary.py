@@ -16,15 +16,23 @@ from adapter_hub.errors import AdapterRefused
 VOCABULARY_FILES = ("tokenizer.json", "tokenizer.model", "vocab.json")
 TOKENIZER_FILES = (
     *VOCABULARY_FILES,
-    *("merges.txt", "tokenizer_config.json", "special_tokens_map.json", "added_tokens.json"),
+    "merges.txt",
+    "tokenizer_config.json",
+    "special_tokens_map.json",
+    "added_tokens.json",
 )
 _ROLE_MARKER = re.compile(r"<[|｜].+[|｜]>")
 _BYTE_TOKEN = re.compile(r"<0x([0-9A-F]{2})>")
+_SLICE, _TOKENS_FROM_A_CUT = 1 << 15, 32
 _PRINTABLE = [*range(33, 127), *range(161, 173), *range(174, 256)]
 # Byte-level BPE writes a printable byte as itself, and the others as the characters from 256 on.
 _BYTE_OF = {chr(byte): byte for byte in _PRINTABLE} | {
     chr(256 + index): byte for index, byte in enumerate(sorted(set(range(256)) - set(_PRINTABLE)))
 }
+
+
+def pattern_of(tokens: Iterable[str]) -> re.Pattern[str]:
+    return re.compile(f"({'|'.join(map(re.escape, sorted(tokens, key=len, reverse=True))) or '(?!)'})")
 
 
 class Vocabulary:
@@ -53,7 +61,7 @@ class Vocabulary:
 
     @cached_property
     def control_pattern(self) -> re.Pattern[str]:
-        return re.compile("|".join(map(re.escape, sorted(self.controls, key=len, reverse=True))) or "(?!)")
+        return pattern_of(self.controls)
 
     def encode(self, text: str, add_special_tokens: bool = False) -> list[int]:
         # The batch call is the one that lets other threads run.
@@ -67,7 +75,17 @@ class Vocabulary:
         """Encodes the pieces between gaps apart, so that no token spans a gap."""
         first, *rest = text.split(gap)
         anchor = next(iter(self.controls), "")  # after a control token, no leading space is made up
-        return self.encode(first) + [token for piece in rest for token in self.encode(anchor + piece)[1:]]
+        pieces = self.tokenizer.encode_batch_fast([anchor + piece for piece in rest], add_special_tokens=False)
+        return self.encode(first) + [token for piece in pieces for token in piece.ids[1:]]
+
+    def fewest_tokens(self, text: str, enough: int) -> int:
+        """A lower bound on the tokens in `text`. It stops counting once that is over `enough`."""
+        count = 0
+        for start in range(0, len(text) - _SLICE, _SLICE):
+            count += max(0, len(self.encode(text[start : start + _SLICE])) - _TOKENS_FROM_A_CUT)
+            if count > enough:
+                break
+        return count
 
     def bytes_of(self, token: int) -> bytes:
         if token not in self._bytes:
@@ -88,12 +106,12 @@ class Vocabulary:
 
 
 def load_pretrained(source: str) -> tuple[Vocabulary, Any]:
-    """Returns the tokenizer's chat template too."""
+    """Returns transformers' tokenizer too."""
     from transformers import AutoTokenizer
 
     loaded = AutoTokenizer.from_pretrained(source, trust_remote_code=False)
     named = {name: token for name, token in loaded.special_tokens_map.items() if isinstance(token, str)}
-    return Vocabulary(loaded.backend_tokenizer, named), loaded.chat_template
+    return Vocabulary(loaded.backend_tokenizer, named), loaded
 
 
 def load_vocabulary(files: Mapping[str, bytes]) -> Vocabulary:

@@ -1,7 +1,13 @@
 """Chat through the official client, and a schema to hold it to."""
 
+import importlib.util
+from pathlib import Path
+
 from tests.support.hubs import HELLO
 
+TEMPLATES = sorted(
+    path.stem for path in Path(importlib.util.find_spec("trl").origin).parent.glob("chat_templates/*.jinja")
+)
 ACTION = {
     "type": "object",
     "properties": {"bowler": {"enum": ["pace", "spin"]}, "overs": {"type": "integer", "minimum": 1, "maximum": 4}},

@@ -9,7 +9,9 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from adapter_hub.text.chat import Tool
-from adapter_hub.text.replies import TagParser
+from adapter_hub.text.replies import Start
+from adapter_hub.text.replies.blocks import THINK_TAGS, BlockFormat
+from adapter_hub.text.replies.calls import BARE_JSON, TAGGED_JSON
 from tests.support.chats import ACTION, FORMAT, both_ways, calls_of, tagged
 from tests.support.hubs import HELLO, events_in, saying
 
@@ -85,8 +87,10 @@ FRAGMENTS = [
 )
 def test_the_parse_does_not_depend_on_where_the_text_is_cut(text, opening, strip):
     def parse(parts):
-        parser = TagParser(opening, "tagged", [Tool("f", {})], strip)
-        pieces = [piece for part in parts for piece in parser.feed(part)] + parser.feed("", final=True)
+        parser = BlockFormat(THINK_TAGS, True, [BARE_JSON, TAGGED_JSON]).parser(
+            Start(opening), [Tool("f", {})], strip, False
+        )
+        pieces = [piece for part in parts for piece in parser.feed(part)] + parser.finish()
         return [
             "".join(p.text for p in pieces if p.kind == kind) for kind in ("reasoning", "content", "call", "arguments")
         ]
@@ -155,7 +159,7 @@ def test_a_schema_that_cannot_be_enforced_is_a_400_before_the_stream(served, sch
     body = {
         "messages": HELLO,
         "stream": True,
-        "response_format": {"type": "json_schema", "json_schema": {"schema": schema}},
+        "response_format": {"type": "json_schema", "json_schema": {"schema": schema, "strict": True}},
     }
     assert served.refusal("/v1/chat/completions", 400, **body)["code"] == "grammar_failed"
 

@@ -1,0 +1,145 @@
+"""A conversation as the `messages` and `tools` that one template takes, with nothing left out."""
+
+import dataclasses
+import json
+import re
+from collections.abc import Iterator
+from typing import Any
+
+from blake3 import blake3
+
+from adapter_hub.errors import BadRequest
+from adapter_hub.text.chat import Message, Tool, ToolCall
+from adapter_hub.text.replies import ReplyFormat
+from adapter_hub.text.traits import Traits
+
+GAP = "\ufdd0"  # a noncharacter: Unicode keeps it for a program's own use
+_EXAMPLE = ("function_name", {"argument_name": "its value"})
+
+
+def _merge_systems(messages: list[Message]) -> list[Message]:
+    systems = [message for message in messages if message.role == "system"]
+    if len(systems) > 1:
+        systems = [Message("system", "\n\n".join(message.content for message in systems))]
+    return systems + [message for message in messages if message.role != "system"]
+
+
+def _one_call_a_turn(messages: list[Message]) -> Iterator[Message]:
+    """Each call after a turn's first gets a turn of its own, just before its result."""
+    waiting: dict[str, ToolCall] = {}
+    for message in messages:
+        if message.role != "tool":
+            yield from (Message("assistant", "", calls=[call]) for call in waiting.values())
+            waiting = {call.id or str(index): call for index, call in enumerate(message.calls[1:])}
+        elif call := waiting.pop(message.call_id or "", None):
+            yield Message("assistant", "", calls=[call])
+        yield dataclasses.replace(message, calls=message.calls[:1])
+    yield from (Message("assistant", "", calls=[call]) for call in waiting.values())
+
+
+def _results_as_turns(messages: list[Message], is_tagged: bool) -> Iterator[Message]:
+    """Results in a row become one turn, since some templates want roles to alternate."""
+    layout = "<tool_response>\n{}\n</tool_response>" if is_tagged else "The function returned:\n{}"
+    results = []
+    for message, following in zip(messages, [*messages[1:], None], strict=True):
+        if message.role != "tool":
+            yield message
+            continue
+        results.append(layout.format(message.content))
+        if not following or following.role != "tool":
+            yield Message("user", "\n".join(results))
+            results = []
+
+
+class Conversation:
+    def __init__(self, traits: Traits, replies: ReplyFormat, controls: re.Pattern[str] | None) -> None:
+        """Typed tokens that match `controls` are kept as text."""
+        self._traits, self._replies, self._controls = traits, replies, controls
+
+    def defused(self, value: Any) -> Any:
+        """Puts a gap inside each typed control token, so that it is encoded as the text that it is."""
+        if isinstance(value, dict):
+            return {self.defused(key): self.defused(item) for key, item in value.items()}
+        if isinstance(value, list):
+            return [self.defused(item) for item in value]
+        if not isinstance(value, str):
+            return value
+        if GAP in value:
+            raise BadRequest("The messages hold the noncharacter U+FDD0. Remove it.", "messages")
+        return self._controls.sub(lambda found: found[0][0] + GAP + found[0][1:], value) if self._controls else value
+
+    def variables(self, messages: list[Message], tools: list[Tool]) -> dict[str, Any]:
+        traits = self._traits.with_tools if tools else self._traits.without_tools
+        definitions = self.defused([tool.definition for tool in tools])
+        messages = [self._replies.restate(self._defused_message(message)) for message in messages]
+        if not self._traits.keeps_systems:
+            messages = _merge_systems(messages)
+        if traits.one_call_a_turn:
+            messages = list(_one_call_a_turn(messages))
+        if not traits.call_turn:
+            messages = [self._with_calls_spelled(message) for message in messages]
+        if not traits.shows_results or not (traits.call_turn or traits.lists_tools):
+            messages = list(_results_as_turns(messages, "<tool_call>" in self._replies.spell([_EXAMPLE])))
+        if tools and not traits.lists_tools:
+            messages, definitions = self._with_guide(messages, definitions), []
+        return {
+            "messages": [self._entry(message, traits.arguments_as_text, traits.short_ids) for message in messages],
+            "tools": [{"type": "function", "function": definition} for definition in definitions] or None,
+        }
+
+    def _defused_message(self, message: Message) -> Message:
+        content, parts = self.defused(message.content), message.parts
+        # A template would join the halves of a token that is typed across two parts.
+        if GAP in content or GAP in self.defused("".join(part.strip() for part in parts)):
+            parts = ()
+        reasoning, call_id, name = self.defused([message.reasoning, message.call_id, message.name])
+        return Message(message.role, content, reasoning, message.calls, call_id, name, parts)
+
+    def _arguments(self, call: ToolCall, as_text: bool = False) -> Any:
+        try:
+            return self.defused(call.arguments if as_text else json.loads(call.arguments or "{}"))
+        except (ValueError, RecursionError):
+            return self.defused(call.arguments)  # a call that was cut short is shown as it was written
+
+    def _with_calls_spelled(self, message: Message) -> Message:
+        if not message.calls:
+            return message
+        calls = self._replies.spell([(self.defused(call.name), self._arguments(call)) for call in message.calls])
+        return Message(message.role, f"{message.content}\n{calls}" if message.content else calls, message.reasoning)
+
+    def _with_guide(self, messages: list[Message], definitions: list[Any]) -> list[Message]:
+        listing = "\n".join(json.dumps(definition, ensure_ascii=False) for definition in definitions)
+        guide = f"These functions are available:\n{listing}\n\nTo call one, write:\n{self._replies.spell([_EXAMPLE])}"
+        first, *rest = messages
+        if first.role == "system":
+            return [Message("system", f"{first.content}\n\n{guide}"), *rest]
+        if self._traits.has_system:
+            return [Message("system", guide), *messages]
+        return [dataclasses.replace(first, content=f"{guide}\n\n{first.content}", parts=()), *rest]
+
+    def _entry(self, message: Message, arguments_as_text: bool, short_ids: bool) -> dict[str, Any]:
+        def shown_id(call_id: str) -> str:
+            return blake3(call_id.encode()).hexdigest()[:9] if short_ids and len(call_id) != 9 else call_id
+
+        entry: dict[str, Any] = {"role": message.role, "content": message.content}
+        if self._traits.needs_lists or (message.parts and message.role in self._traits.list_roles):
+            entry["content"] = [{"type": "text", "text": text} for text in message.parts or [message.content]]
+        if message.reasoning:
+            entry |= dict.fromkeys(("reasoning_content", "reasoning", "thinking"), message.reasoning)
+        if message.calls:
+            entry["tool_calls"] = [
+                {
+                    "id": shown_id(self.defused(call.id)),
+                    "type": "function",
+                    "function": {
+                        "name": self.defused(call.name),
+                        "arguments": self._arguments(call, arguments_as_text),
+                    },
+                }
+                for call in message.calls
+            ]
+        if message.call_id:
+            entry["tool_call_id"] = shown_id(message.call_id)
+        if message.name:
+            entry["name"] = message.name
+        return entry

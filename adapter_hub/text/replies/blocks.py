@@ -1,0 +1,190 @@
+"""Replies that are one run of text, in which markers set off the reasoning and the calls."""
+
+import re
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import Any
+
+from adapter_hub.text.chat import Tool
+from adapter_hub.text.lark import LarkWriter
+from adapter_hub.text.replies.calls import BARE_JSON, JSON_HEAD, CallSyntax
+from adapter_hub.text.replies.format import Demand, ReplyFormat
+from adapter_hub.text.replies.parser import Call, Opening, Piece, ReplyParser, Start
+from adapter_hub.text.scanning import Trimmer
+
+_LONGEST_HEAD = 512
+
+
+@dataclass(frozen=True)
+class Reasoning:
+    name: str
+    opener: str
+    closer: str
+    empty: str  # what stands in its place when it is turned off
+
+    def split_block(self, prompt: str) -> tuple[str, str]:
+        """`prompt` apart from the open or empty block at its end, and that block."""
+        block = re.compile(rf"{re.escape(self.opener)}\s*({re.escape(self.closer)}\s*)?\Z")
+        found = block.search(prompt, max(0, len(prompt) - 64))
+        return (prompt[: found.start()], found[0]) if found else (prompt, "")
+
+
+THINK_TAGS = Reasoning("think", "<think>", "</think>", "<think>\n\n</think>\n\n")
+THOUGHT_CHANNEL = Reasoning("thought", "<|channel>thought", "<channel|>", "")  # Gemma 4's switch is enough
+
+
+class BlockFormat(ReplyFormat):
+    def __init__(self, reasoning: Reasoning, knows_reasoning: bool, syntaxes: Sequence[CallSyntax]) -> None:
+        """The model is asked for the first of `syntaxes`, and understood in any."""
+        self.reasoning, self.knows_reasoning, self.syntaxes = reasoning, knows_reasoning, syntaxes
+        self.name = f"{reasoning.name}+{syntaxes[0].name}" if knows_reasoning else syntaxes[0].name
+        opening_token = reasoning.opener[: reasoning.opener.index(">") + 1]
+        self.markers = (opening_token, reasoning.closer, *(m for one in syntaxes for m in one.markers))
+        self.end_markers = syntaxes[0].end_markers
+
+    def skip_reasoning(self, prompt: str, insist: bool, may_call: bool) -> str:
+        stem, block = self.reasoning.split_block(prompt)
+        if self.reasoning.closer in block or not (block or insist):
+            return prompt
+        return stem + self.reasoning.empty
+
+    def prefilled(self, prompt: str, prefill: str) -> str:
+        return (self.reasoning.split_block(prompt)[0] if self.reasoning.opener in prefill else prompt) + prefill
+
+    def opening(self, prompt: str, written: str) -> Opening:
+        block = self.reasoning.split_block(prompt.removesuffix(written))[1]
+        reply = block + written
+        if reply.rfind(self.reasoning.opener) > reply.rfind(self.reasoning.closer):
+            return "reasoning"
+        return "content" if reply else "free"
+
+    def spell(self, calls: Sequence[Call]) -> str:
+        return self.syntaxes[0].spell(calls)
+
+    def parser(self, start: Start, tools: list[Tool], strip: bool, bound: bool) -> ReplyParser:
+        return BlockParser(self, start, tools, strip)
+
+    def grammar(self, lark: LarkWriter, demand: Demand) -> str:
+        syntax = self.syntaxes[0]
+        any_text = demand.content is None and not demand.must_call
+        answers = [] if demand.content is None or demand.must_call else [demand.content]
+        if demand.tools:
+            opener = lark.text_until if any_text and syntax.opener else lark.literal
+            answers.append(f"{opener(syntax.opener)} {syntax.grammar(lark, demand.tools, demand.many_calls)}")
+        if any_text:
+            answers.append("TEXT" if syntax.opener else r"/[^{\s](?s:.*)/")
+        answer = lark.any_of(answers)
+        if demand.start.opening != "reasoning" and not demand.start.may_reason:
+            return answer
+        after_reasoning = f"{lark.text_until(self.reasoning.closer)} GAP {answer}"
+        if demand.start.opening == "reasoning":
+            return after_reasoning
+        lead = f"({lark.literal(demand.start.lead)})? " * bool(demand.start.lead)
+        return f"{lead}{lark.literal(self.reasoning.opener)} {after_reasoning} | {answer}"
+
+
+class BlockParser(ReplyParser):
+    """Each `_in_STATE` returns the next state, or None when it needs more text."""
+
+    def __init__(self, form: BlockFormat, start: Start, tools: list[Tool], strip: bool) -> None:
+        super().__init__(start, strip)
+        self._marks = form.reasoning
+        self._tools = {tool.name: tool for tool in tools}
+        self._syntaxes = [syntax for syntax in form.syntaxes if tools and syntax.opener]
+        self._openers = [syntax.opener for syntax in self._syntaxes]
+        self._open: list[CallSyntax] = []  # those that the call being read may be in
+        may_be_bare = tools and BARE_JSON in form.syntaxes and not start.continues
+        self._answer_state = "bare" if may_be_bare else "content"
+        self.state = self._answer_state if start.opening == "content" else start.opening
+        if self._syntaxes and not strip:
+            self._content = Trimmer(start.lead, "\n")  # the newline before a call belongs to the call
+        self._depth, self._in_string, self._escaped = 0, False, False
+
+    def _advance(self) -> bool:
+        state = getattr(self, f"_in_{self.state}")()
+        self.state = state or self.state
+        return state is not None
+
+    def _in_free(self) -> str | None:
+        start = self._buffer.lstrip()
+        self._held.append(self._buffer[: len(self._buffer) - len(start)])
+        self._buffer = start
+        if start.startswith(self._marks.opener):
+            self._held, self._buffer = [], start.removeprefix(self._marks.opener)
+            return "reasoning"
+        if self._marks.opener.startswith(start):
+            return None
+        self._buffer = self._release()
+        return self._answer_state
+
+    def _in_reasoning(self) -> str | None:
+        if not self._pass_until("reasoning", (self._marks.closer,)):
+            return None
+        self._content.leading = None if self._strip else "\n"
+        return self._answer_state
+
+    def _in_content(self) -> str | None:
+        if not (opener := self._pass_until("content", self._openers)):
+            return None
+        self._open = [syntax for syntax in self._syntaxes if syntax.opener == opener]
+        return "head" if any(syntax.streams for syntax in self._open) else "body"
+
+    def _in_bare(self) -> str | None:
+        self._open = []
+        return self._try_head("content")
+
+    def _in_head(self) -> str | None:
+        return self._try_head("body")
+
+    def _try_head(self, otherwise: str) -> str | None:
+        head: Any = JSON_HEAD.match(self._buffer[:_LONGEST_HEAD], partial=True)
+        if head and head.partial:
+            return None if len(self._buffer) < _LONGEST_HEAD else otherwise
+        if not head or not (self._open or head[1] in self._tools):
+            return otherwise
+        self._emit("call", head[1])
+        self._buffer = self._buffer[head.end() - 1 :]
+        return "arguments"
+
+    def _in_arguments(self) -> str | None:
+        for at, character in enumerate(self._buffer, 1):
+            if self._in_string:
+                self._in_string = self._escaped or character != '"'
+                self._escaped = character == "\\" and not self._escaped
+                continue
+            self._in_string = character == '"'
+            self._depth += (character in "{[") - (character in "}]")
+            if not self._depth:
+                self._emit("arguments", self._buffer[:at])
+                self._buffer = self._buffer[at:]
+                self._close_call()
+                return "closing"
+        self._emit("arguments", self._release())
+        return None
+
+    def _in_closing(self) -> str | None:
+        closer = self._open[0].closer if self._open else "}"
+        return None if self._hold_until((closer,)) is None else self._answer_state
+
+    def _in_body(self) -> str | None:
+        closer = self._open[0].closer
+        if (body := self._hold_until([closer] if closer else [])) is None:
+            return None
+        self._read_body(body, closer)
+        return "content"
+
+    def _read_body(self, body: str, closer: str) -> None:
+        """What is no call after all stays in the reply, as text."""
+        if calls := next(filter(None, (syntax.read(body, self._tools) for syntax in self._open)), None):
+            self._emit_calls(calls)
+        else:
+            self._emit("content", self._open[0].opener + body + closer)
+
+    def finish(self, end_token: str = "") -> list[Piece]:
+        if self.state in ("head", "body"):
+            self._read_body(self._release(), "")
+        elif self.state != "closing":
+            super().finish()
+        if not self._strip and (rest := self._content.release()):
+            self._pieces.append(Piece("content", rest))
+        return self._pieces

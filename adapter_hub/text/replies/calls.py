@@ -1,0 +1,144 @@
+"""Call syntaxes whose arguments are JSON: Qwen's, Llama's, DeepSeek's and Mistral's."""
+
+import json
+import re
+from abc import ABC, abstractmethod
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+import regex
+
+from adapter_hub.text.chat import Tool
+from adapter_hub.text.lark import LarkWriter
+from adapter_hub.text.replies.literals import NAME, read_json
+from adapter_hub.text.replies.parser import Call
+
+JSON_HEAD = regex.compile(
+    r'(?:<\|python_tag\|>)?[\s;]*\{\s*(?:"type"\s*:\s*"function"\s*,\s*)?"name"\s*:\s*"([^"\\]+)"\s*,'
+    r'\s*"(?:arguments|parameters)"\s*:\s*\{'
+)
+
+
+class CallSyntax(ABC):
+    """Calls stand between `opener` and `closer`: each alone, or if `grouped` all in one block."""
+
+    name: str
+    opener = closer = separator = ""
+    grouped = False
+    streams = False  # a call opens with JSON_HEAD, so its arguments can be sent as they come
+    inner_markers: tuple[str, ...] = ()
+    end_markers: tuple[str, ...] = ()
+
+    @property
+    def markers(self) -> tuple[str, ...]:
+        return tuple(filter(None, (self.opener, self.closer, *self.inner_markers)))
+
+    def read(self, body: str, tools: Mapping[str, Tool]) -> list[Call]:
+        """The calls in the text between opener and closer, or none if it is malformed."""
+        try:
+            return self._read(body, tools)
+        except (ValueError, RecursionError):
+            return []
+
+    def spell(self, calls: Sequence[Call]) -> str:
+        spelled = [self._spell(name, arguments) for name, arguments in calls]
+        blocks = [self._group(self.separator.join(spelled))] if self.grouped else spelled
+        return "\n".join(self.opener + block + self.closer for block in blocks)
+
+    def grammar(self, lark: LarkWriter, tools: list[Tool], many: bool) -> str:
+        """All that follows the first opener."""
+        call = lark.any_of(self.call_grammar(lark, tool) for tool in tools)
+        closer = lark.literal(self.closer)
+        if not self.grouped:
+            more = f"({lark.literal(self.separator + self.opener)} {call} {closer})*"
+            return f"{call} {closer} {more * many}"
+        before, after = map(lark.literal, self._group("\0").split("\0"))
+        more = f"({lark.literal(self.separator)} {call})*"
+        return f"{before} {call} {more * many} {after} {closer}"
+
+    @abstractmethod
+    def call_grammar(self, lark: LarkWriter, tool: Tool) -> str: ...
+
+    @abstractmethod
+    def _read(self, body: str, tools: Mapping[str, Tool]) -> list[Call]: ...
+
+    def _spell(self, name: str, arguments: Any) -> str:
+        return json.dumps({"name": name, "arguments": arguments}, ensure_ascii=False)
+
+    def _group(self, calls: str) -> str:
+        return calls
+
+
+def json_arguments(lark: LarkWriter, tool: Tool) -> str:
+    return lark.json({"type": "object"} | tool.parameters, tool.strict)
+
+
+class JsonCalls(CallSyntax):
+    """An object with the function's name and its arguments."""
+
+    key, padding = "arguments", ""
+
+    def _read(self, body: str, tools: Mapping[str, Tool]) -> list[Call]:
+        entries, calls = read_json(body), []
+        for entry in entries if isinstance(entries, list) else [entries]:
+            if not isinstance(entry, dict) or not isinstance(name := entry.get("name"), str) or not name:
+                return []
+            arguments = entry.get("arguments", entry.get("parameters", {}))
+            calls.append((name, read_json(arguments) if isinstance(arguments, str) else arguments))
+        return calls
+
+    def _spell(self, name: str, arguments: Any) -> str:
+        call = json.dumps({"name": name, self.key: arguments}, ensure_ascii=False)
+        return self.padding + call + self.padding
+
+    def call_grammar(self, lark: LarkWriter, tool: Tool) -> str:
+        head, _, tail = self._spell(tool.name, None).rpartition("null")
+        return f"{lark.literal(head)} {json_arguments(lark, tool)} {lark.literal(tail)}"
+
+
+class TaggedJson(JsonCalls):
+    name, opener, closer = "qwen", "<tool_call>", "</tool_call>"
+    separator = padding = "\n"
+    streams = True
+
+
+class BareJson(JsonCalls):
+    """With no markers at all, so it also serves a model that knows no syntax."""
+
+    name, key = "json", "parameters"
+
+    def grammar(self, lark: LarkWriter, tools: list[Tool], many: bool) -> str:
+        return super().grammar(lark, tools, many=False)
+
+
+class MistralList(JsonCalls):
+    name, opener, separator = "mistral", "[TOOL_CALLS]", ", "
+    grouped = True
+
+    def _group(self, calls: str) -> str:
+        return f"[{calls}]"
+
+
+class DeepSeekCalls(CallSyntax):
+    name, opener, closer = "deepseek", "<｜tool▁calls▁begin｜>", "<｜tool▁calls▁end｜>"
+    separator, grouped = "\n", True
+    inner_markers = ("<｜tool▁call▁begin｜>", "<｜tool▁sep｜>", "<｜tool▁call▁end｜>")
+    _HEAD, _TAIL = "<｜tool▁call▁begin｜>function<｜tool▁sep｜>{}\n```json\n", "\n```<｜tool▁call▁end｜>"
+
+    def _read(self, body: str, tools: Mapping[str, Tool]) -> list[Call]:
+        calls = []
+        for text in body.split(self._TAIL)[:-1]:
+            if not (call := re.fullmatch(self._HEAD.format(f"({NAME})") + "(.*)", text.lstrip(), re.S)):
+                return []
+            calls.append((call[1], read_json(call[2])))
+        return calls
+
+    def _spell(self, name: str, arguments: Any) -> str:
+        return self._HEAD.format(name) + json.dumps(arguments, ensure_ascii=False) + self._TAIL
+
+    def call_grammar(self, lark: LarkWriter, tool: Tool) -> str:
+        head, tail = lark.literal(self._HEAD.format(tool.name)), lark.literal(self._TAIL)
+        return f"{head} {json_arguments(lark, tool)} {tail}"
+
+
+TAGGED_JSON, BARE_JSON = TaggedJson(), BareJson()

@@ -1,0 +1,152 @@
+"""Replies that are a series of messages, each under a header that says whom it is for."""
+
+import dataclasses
+import re
+from abc import abstractmethod
+from collections.abc import Sequence
+
+from adapter_hub.text.chat import Message, Tool
+from adapter_hub.text.lark import LarkWriter
+from adapter_hub.text.replies.calls import BARE_JSON, json_arguments
+from adapter_hub.text.replies.format import Demand, ReplyFormat
+from adapter_hub.text.replies.keyword_calls import MuseCalls
+from adapter_hub.text.replies.parser import Call, Opening, Piece, ReplyParser, Start
+
+NEXT_MESSAGE, BODY = "<|start|>assistant", "<|message|>"
+
+
+class ChannelFormat(ReplyFormat):
+    has_channels = True
+    reasoning_header: str
+    answer_header: str
+    message_ends: tuple[str, ...]  # the first leaves the turn open
+    syntax: MuseCalls | None = None  # of a call's body, where that is more than its arguments' JSON
+
+    @abstractmethod
+    def route(self, header: str) -> tuple[str, str | None]:
+        """The kind of text under `header`, and the function that it is for, if any."""
+
+    @abstractmethod
+    def _calls(self, lark: LarkWriter, demand: Demand) -> str: ...
+
+    def skip_reasoning(self, prompt: str, insist: bool, may_call: bool) -> str:
+        return prompt if may_call else prompt + self.answer_header  # calls have a header of their own
+
+    def opening(self, prompt: str, written: str) -> Opening:
+        header, opened, _ = prompt.rpartition(NEXT_MESSAGE)[2].partition(BODY)
+        if not opened or prompt.endswith(self.message_ends):
+            return "free"
+        return "reasoning" if self.route(header)[0] == "reasoning" else "content"
+
+    def spell(self, calls: Sequence[Call]) -> str:
+        return BARE_JSON.spell(calls)
+
+    def parser(self, start: Start, tools: list[Tool], strip: bool, bound: bool) -> ReplyParser:
+        return ChannelParser(self, start, tools, strip)
+
+    def grammar(self, lark: LarkWriter, demand: Demand) -> str:
+        content = demand.content or "TEXT"
+        if demand.start.opening == "content" and not demand.must_call:
+            return content
+        answers = [] if demand.must_call else [f"{lark.literal(self.answer_header)} {content}"]
+        answer = lark.any_of(answers + ([self._calls(lark, demand)] if demand.tools else []))
+        rest_of_message = f"{lark.text_until(self.message_ends[0])} {lark.literal(NEXT_MESSAGE)}"
+        if demand.start.opening != "free":
+            return f"{rest_of_message} {answer}"
+        return f"({lark.literal(self.reasoning_header)} {rest_of_message})? {answer}"
+
+
+class Harmony(ChannelFormat):
+    """gpt-oss's."""
+
+    name = "harmony"
+    reasoning_header, answer_header = f"<|channel|>analysis{BODY}", f"<|channel|>final{BODY}"
+    message_ends, end_markers = ("<|end|>", "<|call|>", "<|return|>"), ("<|call|>",)
+    markers = ("<|start|>", "<|channel|>", "<|constrain|>", BODY, *message_ends)
+
+    def route(self, header: str) -> tuple[str, str | None]:
+        function = re.search(r"to=functions\.([^\s<]+)", header)
+        return "reasoning" if "<|channel|>analysis" in header else "content", function and function[1]
+
+    def restate(self, message: Message) -> Message:
+        """Before a call the template has room for one text, which it shows as reasoning."""
+        if not (message.calls and message.content and message.reasoning):
+            return message
+        return dataclasses.replace(message, content="", parts=(), reasoning=f"{message.reasoning}\n\n{message.content}")
+
+    def _calls(self, lark: LarkWriter, demand: Demand) -> str:
+        """The template puts the function before the channel, and gpt-oss itself after it."""
+        calls = []
+        for tool in demand.tools:
+            headers = (
+                f" to=functions.{tool.name}<|channel|>commentary json{BODY}",
+                f"<|channel|>commentary to=functions.{tool.name} <|constrain|>json{BODY}",
+            )
+            calls.append(f"{lark.any_of(map(lark.literal, headers))} {json_arguments(lark, tool)}")
+        return lark.any_of(calls)
+
+
+class Muse(ChannelFormat):
+    name = "muse"
+    reasoning_header, answer_header = f" to=self{BODY}", f" to=user{BODY}"
+    message_ends = ("<|eom|>", "<|eot|>")
+    syntax: MuseCalls = MuseCalls()
+    markers = ("<|start|>", BODY, *message_ends, *syntax.markers)
+
+    def route(self, header: str) -> tuple[str, str | None]:
+        recipient = header.partition("to=")[2].strip() or "user"
+        return "reasoning" if recipient == "self" else "content", None if recipient in ("self", "user") else recipient
+
+    def _calls(self, lark: LarkWriter, demand: Demand) -> str:
+        call = lark.any_of(
+            f"{lark.literal(f' to={tool.name}{BODY}{self.syntax.opener}')} {self.syntax.grammar(lark, [tool], False)}"
+            for tool in demand.tools
+        )
+        return f"{call} ({lark.literal(self.message_ends[0] + NEXT_MESSAGE)} {call})*" if demand.many_calls else call
+
+
+class ChannelParser(ReplyParser):
+    def __init__(self, form: ChannelFormat, start: Start, tools: list[Tool], strip: bool) -> None:
+        super().__init__(start, strip)
+        self._form, self._tools = form, {tool.name: tool for tool in tools}
+        self.state = "header" if start.opening == "free" else start.opening
+
+    def _advance(self) -> bool:
+        if self.state == "header":
+            if (header := self._hold_until((BODY,))) is None:
+                return False
+            self.state, function = self._form.route(header)
+            if function and self._tools and self._form.syntax:
+                self.state = "call"
+            elif function and self._tools:
+                self._emit("call", function)
+                self.state = "arguments"
+            return True
+        if self.state == "call":
+            if (body := self._hold_until(self._form.message_ends)) is None:
+                return False
+            self._read_call(body)
+        elif not self._pass_until(self.state, self._form.message_ends):
+            return False
+        self.finished_calls += self.state == "arguments"
+        self.state = "header"
+        return True
+
+    def _read_call(self, body: str) -> None:
+        syntax = self._form.syntax
+        assert syntax
+        inner = body.strip().removeprefix(syntax.opener).removesuffix(syntax.closer)
+        if calls := syntax.read(inner, self._tools):
+            self._emit_calls(calls)
+        else:
+            self._emit("content", body)
+
+    def finish(self, end_token: str = "") -> list[Piece]:
+        rest = self._release()
+        if self.state == "call":
+            self._read_call(rest)
+        elif self.state != "header":
+            self._emit(self.state, rest)
+        elif not any(marker in rest for marker in self._form.markers):
+            self._emit("content", rest)  # a model that ignores the format is still heard
+        return self._pieces

@@ -1,0 +1,207 @@
+"""Call syntaxes that write each argument apart: in XML, as Python does, or as Gemma 4 does.
+
+Their grammars are the model's own for plain values. A value with further limits is held to
+its schema as JSON, which every reader here also takes.
+"""
+
+import json
+import re
+from collections.abc import Mapping
+from typing import Any
+
+from adapter_hub.errors import GrammarFailed
+from adapter_hub.text import schemas
+from adapter_hub.text.chat import Tool
+from adapter_hub.text.lark import LarkWriter
+from adapter_hub.text.replies.calls import CallSyntax, json_arguments
+from adapter_hub.text.replies.literals import GEMMA_QUOTE, NAME, Literals, read_literal
+from adapter_hub.text.replies.parser import Call
+from adapter_hub.text.schemas import Schema
+
+_OBJECT_KEYWORDS = ("type", "properties", "required", "additionalProperties")
+_NATIVE_DEPTH = 4  # a schema may refer to itself
+
+
+def _arguments(tool: Tool) -> dict[str, tuple[Any, bool]]:
+    options = schemas.branches(tool.parameters, tool.parameters)
+    return schemas.properties(options[0] if options else {})
+
+
+def _enforced_arguments(tool: Tool) -> dict[str, tuple[Any, bool]]:
+    for option in schemas.branches(tool.parameters, tool.parameters) if tool.strict else ():
+        if not schemas.says_only(option, *_OBJECT_KEYWORDS):
+            raise GrammarFailed(
+                f"This model writes each argument apart, so the schema of {tool.name} can have only "
+                "`properties` and `required` at its top. Simplify it, or drop `strict`.",
+                "tools",
+            )
+    return _arguments(tool)
+
+
+def _typed(text: str, options: list[Schema]) -> Any:
+    """XML quotes nothing, so only the schema tells the number 90210 from the text."""
+    try:
+        value = read_literal(text)
+    except (ValueError, RecursionError):
+        return text
+    if isinstance(value, str):
+        return text if any(not one or schemas.is_plain_string(one) for one in options) else value
+    if any(schemas.allows_type_of(one, value) for one in options):
+        return value
+    return text if any(schemas.allows_type_of(one, text) for one in options) else value
+
+
+def _json_or_python(lark: LarkWriter, schema: Schema, tool: Tool) -> str:
+    """Many templates print a value as Python does."""
+    if schema.get("type") == "boolean" and schemas.says_only(schema, "type"):
+        return lark.rule('"true" | "false" | "True" | "False"')
+    return lark.json(schema, tool.strict, tool.parameters)
+
+
+def _pattern(layout: str, capture: str) -> re.Pattern[str]:
+    lines = (re.escape(line).replace(r"\{\}", f"({capture})") for line in layout.strip().split("\n"))
+    return re.compile(r"\s*".join(lines))
+
+
+class XmlCalls(CallSyntax):
+    """Qwen3.5's and Nemotron's. In each layout, {} stands for a name."""
+
+    name, opener, closer, separator = "xml", "<tool_call>", "</tool_call>", "\n"
+    call_head, call_tail = "\n<function={}>\n", "</function>\n"
+    argument_head, argument_end, padding = "<parameter={}>", "</parameter>", "\n"
+
+    def _read(self, body: str, tools: Mapping[str, Tool]) -> list[Call]:
+        head = _pattern(self.call_head, NAME).match(body := body.strip())
+        if not head or not body.endswith(self.call_tail.strip()):
+            return []
+        *texts, rest = body[head.end() :].split(self.argument_end)
+        if rest.strip() != self.call_tail.strip():
+            return []
+        tool = tools.get(head[1], Tool(head[1], {}))
+        declared, arguments = _arguments(tool), {}
+        key_pattern = _pattern(self.argument_head, r'[^<>"\n]{1,256}')
+        for text in map(str.lstrip, texts):
+            if not (key := key_pattern.match(text)):
+                return []
+            value = text[key.end() :].removeprefix(self.padding).removesuffix(self.padding)
+            schema = declared[key[1]][0] if key[1] in declared else {}
+            arguments[key[1]] = _typed(value, schemas.branches(schema, tool.parameters))
+        return [(head[1], arguments)]
+
+    def call_grammar(self, lark: LarkWriter, tool: Tool) -> str:
+        members = []
+        for key, (schema, required) in _enforced_arguments(tool).items():
+            head = lark.literal(self.argument_head.format(key) + self.padding)
+            options = schemas.branches(schema, tool.parameters)
+            value = lark.any_of(self._value(lark, one, tool) for one in options)
+            members.append((rf'{head} {value} "\n"', required))
+        head, tail = lark.literal(self.call_head.format(tool.name)), lark.literal(self.call_tail)
+        return f"{head} {lark.members(members, '')} {tail}"
+
+    def _value(self, lark: LarkWriter, schema: Schema, tool: Tool) -> str:
+        end = lark.literal(self.padding + self.argument_end)
+        if schema and not schemas.is_plain_string(schema):
+            return f"{_json_or_python(lark, schema, tool)} {end}"
+        if values := schemas.listed_values(schema):
+            return f"{lark.any_of(map(lark.literal, values))} {end}"
+        return lark.text_until(self.argument_end)
+
+
+class GlmCalls(XmlCalls):
+    name, call_head, call_tail = "glm", "{}\n", ""
+    argument_head, argument_end, padding = "<arg_key>{}</arg_key>\n<arg_value>", "</arg_value>", ""
+    inner_markers = ("<arg_key>", "</arg_key>", "<arg_value>", "</arg_value>")
+    end_markers = ("<|observation|>", "<|user|>")
+
+
+class MuseCalls(XmlCalls):
+    name, opener, closer = "muse", "<atem:function_calls>", "</atem:function_calls>"
+    call_head, call_tail = '\n<atem:invoke name="{}">\n', "</atem:invoke>\n"
+    argument_head, argument_end, padding = '<atem:parameter name="{}">', "</atem:parameter>", ""
+
+
+class PythonCalls(CallSyntax):
+    """LFM2's: [f(a=1), g()]."""
+
+    name, opener, closer = "python", "<|tool_call_start|>", "<|tool_call_end|>"
+    separator, grouped = ", ", True
+    _HEAD = re.compile(rf"({NAME})\(")
+
+    def _read(self, body: str, tools: Mapping[str, Tool]) -> list[Call]:
+        literals, calls = Literals(body), []
+        literals.take("[")
+        while head := literals.match(self._HEAD):
+            calls.append((head[1], literals.pairs(")")))
+            literals.take(",")
+        return calls if literals.take("]") and literals.is_over else []
+
+    def _spell(self, name: str, arguments: Any) -> str:
+        pairs = arguments.items() if isinstance(arguments, dict) else ()
+        written = (f"{key}={json.dumps(value, ensure_ascii=False)}" for key, value in pairs)
+        return f"{name}({', '.join(written)})"
+
+    def _group(self, calls: str) -> str:
+        return f"[{calls}]"
+
+    def call_grammar(self, lark: LarkWriter, tool: Tool) -> str:
+        members = []
+        for key, (schema, required) in _enforced_arguments(tool).items():
+            value = lark.any_of(self._value(lark, one, tool) for one in schemas.branches(schema, tool.parameters))
+            members.append((f"{lark.literal(key + '=')} {value}", required))
+        return f'{lark.literal(tool.name + "(")} {lark.members(members, ", ")} ")"'
+
+    def _value(self, lark: LarkWriter, schema: Schema, tool: Tool) -> str:
+        value = _json_or_python(lark, schema, tool)
+        if not schemas.is_plain_string(schema):
+            return value
+        if values := schemas.listed_values(schema):
+            return " | ".join(
+                [value, *(lark.literal(f"'{text}'") for text in values if re.fullmatch(r"[\w .-]*", text))]
+            )
+        return value + r" | /'([^'\\]|\\.)*'/"
+
+
+class GemmaCalls(CallSyntax):
+    name, opener, closer = "gemma", "<|tool_call>", "<tool_call|>"
+    inner_markers, end_markers = (GEMMA_QUOTE,), ("<|tool_response>",)
+    _HEAD = re.compile(rf"call:({NAME})\{{")
+
+    def _read(self, body: str, tools: Mapping[str, Tool]) -> list[Call]:
+        literals = Literals(body)
+        if not (head := literals.match(self._HEAD)):
+            return []
+        arguments = literals.pairs("}")
+        return [(head[1], arguments)] if literals.is_over else []
+
+    def call_grammar(self, lark: LarkWriter, tool: Tool) -> str:
+        schema = {"type": "object"} | tool.parameters
+        is_plain = self._is_plain_object(schema)
+        arguments = self._value(lark, schema, tool, 0) if is_plain else json_arguments(lark, tool)
+        return f"{lark.literal('call:' + tool.name)} {arguments}"
+
+    @staticmethod
+    def _is_plain_object(schema: Schema) -> bool:
+        keys = schemas.properties(schema)
+        are_words = bool(keys) and all(re.fullmatch(r"[\w.-]+", key) for key in keys)
+        return schema.get("type") == "object" and are_words and schemas.says_only(schema, *_OBJECT_KEYWORDS)
+
+    def _value(self, lark: LarkWriter, schema: Any, tool: Tool, depth: int) -> str:
+        options = schemas.branches(schema, tool.parameters)
+        return lark.any_of(self._option(lark, one, tool, depth + 1) for one in options)
+
+    def _option(self, lark: LarkWriter, schema: Schema, tool: Tool, depth: int) -> str:
+        quote = lark.literal(GEMMA_QUOTE)
+        if schemas.is_plain_string(schema):
+            if values := schemas.listed_values(schema):
+                return f"{quote} {lark.any_of(map(lark.literal, values))} {quote}"
+            return f"{quote} {lark.text_until(GEMMA_QUOTE)}"
+        if depth < _NATIVE_DEPTH and self._is_plain_object(schema):
+            members = [  # the template sorts them, whatever their case
+                (f"{lark.literal(key + ':')} {self._value(lark, inner, tool, depth)}", required)
+                for key, (inner, required) in sorted(schemas.properties(schema).items(), key=lambda p: p[0].lower())
+            ]
+            return f'"{{" {lark.members(members, ",")} "}}"'
+        if depth < _NATIVE_DEPTH and schema.get("type") == "array" and schemas.says_only(schema, "type", "items"):
+            item = self._value(lark, schema.get("items"), tool, depth)
+            return f'"[" ({item} ("," {item})*)? "]"'
+        return lark.json(schema, tool.strict, tool.parameters)

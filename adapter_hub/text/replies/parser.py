@@ -1,0 +1,99 @@
+"""Splits a reply, as it streams, into reasoning, content and tool calls."""
+
+import json
+from collections.abc import Iterable, Sequence
+from dataclasses import dataclass
+from typing import Any, Literal
+
+from adapter_hub.text.scanning import Trimmer, split_at_marker
+
+Opening = Literal["free", "reasoning", "content"]  # from `free`, the model chooses
+Call = tuple[str, Any]  # a function's name, and its arguments
+
+
+@dataclass(frozen=True)
+class Start:
+    """Where a prompt leaves the model."""
+
+    opening: Opening = "free"
+    may_reason: bool = False  # whether a grammar should leave room for reasoning that the model opens
+    continues: bool = False  # in the middle of a message, where every character counts
+    lead: str = ""  # white space that the template would write before the answer
+    tail: str = ""  # the end of the prompt
+
+
+@dataclass(frozen=True, slots=True)
+class Piece:
+    """A call's text is its function's name, and its arguments follow."""
+
+    kind: Literal["content", "reasoning", "call", "arguments"]
+    text: str
+
+
+class ReplyParser:
+    """Reads all as content. Subclasses know a format's markers.
+
+    Text that must wait for a marker moves from `_buffer` to `_held`, so none is scanned twice.
+    """
+
+    def __init__(self, start: Start | None = None, strip: bool = False) -> None:
+        start = start or Start()
+        self._strip = strip
+        leading = None if strip and not start.continues else start.lead
+        self._content = Trimmer(leading, None if strip else "")
+        self._reasoning = Trimmer("" if start.continues else "\n", "\n")
+        self._pieces: list[Piece] = []
+        self._buffer = ""
+        self._held: list[str] = []
+        self.state = "content"
+        self.finished_calls = 0
+
+    def feed(self, text: str) -> list[Piece]:
+        self._buffer += text
+        while self._buffer and self._advance():
+            pass
+        pieces, self._pieces = self._pieces, []
+        return pieces
+
+    def finish(self, end_token: str = "") -> list[Piece]:
+        """What was held back. `end_token` is the text of the token that ended the reply, if one did."""
+        self._emit("reasoning" if self.state == "reasoning" else "content", self._release())
+        return self._pieces
+
+    def _advance(self) -> bool:
+        """Consumes what it can of the buffer. Returns False when it needs more text."""
+        return self._pass_until("content", ()) is not None
+
+    def _emit(self, kind: Any, text: str) -> None:
+        trimmer = {"content": self._content, "reasoning": self._reasoning}.get(kind)
+        if text := trimmer.feed(text) if trimmer else text:
+            self._pieces.append(Piece(kind, text))
+
+    def _emit_calls(self, calls: Iterable[Call]) -> None:
+        for name, arguments in calls:
+            self._emit("call", name)
+            self._emit("arguments", json.dumps(arguments, ensure_ascii=False))
+            self._close_call()
+
+    def _close_call(self) -> None:
+        self.finished_calls += 1
+        self._content.release()  # white space around a call belongs to the call
+        self._content.leading = None
+
+    def _pass_until(self, kind: str, markers: Sequence[str]) -> str | None:
+        before, marker, self._buffer = split_at_marker(self._buffer, markers)
+        self._emit(kind, before)
+        return marker
+
+    def _hold_until(self, markers: Sequence[str]) -> str | None:
+        """All the text before the first of `markers`, once that has come."""
+        before, marker, self._buffer = split_at_marker(self._buffer, markers)
+        self._held.append(before)
+        if not marker:
+            return None
+        text, self._held = "".join(self._held), []
+        return text
+
+    def _release(self) -> str:
+        text, self._held, self._buffer = "".join(self._held) + self._buffer, [], ""
+        return text
