@@ -34,12 +34,12 @@ def _chat(example: Example) -> Chat:
 def _plans_for(model: Model, example: Example, max_tokens: int) -> list[Plan]:
     """The job that scores the expected reply, and the one that writes the model's own."""
     chat = _chat(example)
-    opening, traits, expected = render(model, chat).opening, model.text.format.traits, example.expected
+    opening, expected = render(model, chat).opening, example.expected
     # Only what the think policy leaves for the model to write is scored. A reply with no reasoning of its own
     # cannot follow an open think block or an unchosen channel, so those are closed for it first.
     if thought := THOUGHT.match(expected):
         expected = expected[{"free": 0, "reasoning": thought.start(1), "content": thought.end()}[opening] :]
-    needs_closing = opening == "reasoning" or bool(traits and traits.call_style == "harmony")
+    needs_closing = opening == "reasoning" or model.text.format.replies.has_channels
     scored_chat = dataclasses.replace(chat, answer_at_once=needs_closing and not thought)
     scoring = plan_scoring(model, scored_chat, expected, end_turn=True, background=True)
     writing = Request(chat, SamplingOptions(temperature=0), max_tokens, background=True)

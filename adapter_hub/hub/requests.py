@@ -44,7 +44,6 @@ class Request:
     stop_token_ids: Sequence[int] = ()
     skip_special_tokens: bool | None = None  # None hides the base's special tokens, and shows an adapter's own
     include_stop: bool = False  # keep the stop string or stop token in the text
-    temperature_last: bool | None = None  # None follows the model's setting
 
 
 @dataclass(frozen=True)
@@ -195,7 +194,5 @@ def plan(model: Model, request: Request) -> list[Plan]:
 
 def _samplings(model: Model, request: Request) -> list[Sampling]:
     chosen = model.sampling_defaults | request.sampling.chosen()
-    if request.temperature_last is not None:
-        chosen["temperature_last"] = request.temperature_last
     seed = random.getrandbits(64) if request.seed is None else request.seed
     return [Sampling(**chosen, logit_bias=request.logit_bias, seed=seed + (i << 64)) for i in range(request.n)]

@@ -77,7 +77,7 @@ class PromptFormat:
             return ["Neither it nor the base has a chat template, so chat requests fail until one is set."]
         unused = ", ".join(sorted(self.templates.keys() - {"default", "tool_use"})) * (self.template_from == "adapter")
         concerns = {
-            f"Requests never get its chat templates named {unused}. To serve one, set chat_template to its text.": unused,
+            f"No request gets its chat templates named {unused}. To serve one, set chat_template to it.": unused,
             "think=empty adds a <think> block that neither its template nor its vocabulary knows. Unless it was "
             "trained with one, set think=auto.": settings.think == "empty" and not self.replies.knows_reasoning,
         }

@@ -42,10 +42,6 @@ class Traits:
     with_tools: ToolTraits  # a request with tools gets the template called `tool_use`, if there is one
     without_tools: ToolTraits
 
-    @property
-    def call_style(self) -> str:
-        return "harmony" if self.prompt.endswith("<|start|>assistant") else "tagged"
-
 
 class _Sampler:
     def __init__(self, renderer: Renderer, source: str, variables: dict[str, Any], lists: bool = False) -> None:
