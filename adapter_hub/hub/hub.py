@@ -1,5 +1,6 @@
 import asyncio
-from collections.abc import Sequence
+import time
+from collections.abc import Iterator, Sequence
 
 from adapter_hub.catalog.catalog import Catalog
 from adapter_hub.catalog.responses import ResponseStore
@@ -12,7 +13,7 @@ from adapter_hub.hub.reply import Reply
 from adapter_hub.hub.requests import Plan, Request, plan
 from adapter_hub.settings import MAX_LOGPROB_ENTRIES, Settings
 
-_PLANNED_AT_ONCE = 16  # prompts; between these, a refusal or a client's leaving stops the work
+_PLANNING_SLICE = 0.05  # seconds; between slices, a refusal or a client's leaving stops the work
 
 
 class Hub:
@@ -31,12 +32,16 @@ class Hub:
 
     async def generate(self, model: Model, *requests: Request) -> Generation:
         """Every refusal comes from here, before any of the reply is sent."""
+        self.queue.check_room(current_share(), sum(request.n for request in requests if not request.background))
+        return await self.plan_and_start(one for request in requests for one in plan(model, request))
+
+    async def plan_and_start(self, plans: Iterator[Plan]) -> Generation:
+        """`plans` is advanced on a thread, so it may render and tokenize as it goes."""
         share, replies, logprobs = current_share(), list[Reply](), 0
-        self.queue.check_room(share, sum(request.n for request in requests if not request.background))
+        unread, is_read = (Reply(index, one) for index, one in enumerate(plans)), False
         async with share.planning:
-            for first in range(0, len(requests), _PLANNED_AT_ONCE):
-                some = requests[first : first + _PLANNED_AT_ONCE]
-                added = await asyncio.to_thread(_plan_replies, model, some, len(replies))
+            while not is_read:
+                added, is_read = await asyncio.to_thread(_read_a_slice, unread)
                 logprobs += sum(reply.plan.most_logprobs for reply in added)
                 _check_logprobs(logprobs)
                 replies += added
@@ -53,9 +58,14 @@ class Hub:
         return Generation(replies, self.queue, share, self._waker, self.metrics.record)
 
 
-def _plan_replies(model: Model, requests: Sequence[Request], first_index: int) -> list[Reply]:
-    plans = (one for request in requests for one in plan(model, request))
-    return [Reply(index, one) for index, one in enumerate(plans, first_index)]
+def _read_a_slice(replies: Iterator[Reply]) -> tuple[list[Reply], bool]:
+    """The next replies, and whether those were the last."""
+    deadline, read = time.perf_counter() + _PLANNING_SLICE, []
+    for reply in replies:
+        read.append(reply)
+        if time.perf_counter() > deadline:
+            return read, False
+    return read, True
 
 
 def _check_logprobs(count: int) -> None:
