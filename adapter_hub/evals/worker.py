@@ -7,7 +7,7 @@ from dataclasses import dataclass
 import msgspec
 
 from adapter_hub.catalog.evals import EvalStore
-from adapter_hub.errors import Conflict, Unavailable
+from adapter_hub.errors import Conflict, DeviceLost, Unavailable
 from adapter_hub.evals.datasets import ENOUGH_PROBLEMS, Problem, decode_examples, refuse_rows
 from adapter_hub.evals.examples import Example
 from adapter_hub.evals.jobs import evaluate, one_of_each_format, problems_in
@@ -68,7 +68,7 @@ class Worker:
             try:
                 return await self._score_the_rest()
             except ExceptionGroup as failures:
-                if type(first := failures.exceptions[0]) is not Unavailable:
+                if type(first := failures.exceptions[0]) not in (Unavailable, DeviceLost):
                     raise first from first.__cause__
             await asyncio.sleep(2)  # a replica is restarting, or the hub is about to stop
 

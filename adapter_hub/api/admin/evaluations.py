@@ -34,7 +34,12 @@ class EvalBody(Struct, forbid_unknown_fields=True):
     def examples(self) -> list[Example]:
         if (self.data is None) == (self.data_base64 is None):
             raise BadRequest("Give either `data` or `data_base64`.", "data")
-        text = self.data if isinstance(self.data, str) else json.dumps(self.data, indent=0)
+        # Rows go one to a line, so that a message's line is the row's number.
+        text = (
+            self.data
+            if isinstance(self.data, str)
+            else "[" + ",\n".join([json.dumps(row) for row in self.data or []]) + "]"
+        )
         return read_dataset(text.encode() if self.data_base64 is None else self.data_base64, self.filename)
 
 
