@@ -1,5 +1,8 @@
 // Paths are relative, so that the console also works behind a proxy's prefix.
 
+const NO_ANSWER = "The hub does not answer. Check that it is running, and try again.";
+const CHANGE_SECONDS = 30;
+
 export class ApiError extends Error {
   constructor(status, message) {
     super(message);
@@ -7,50 +10,132 @@ export class ApiError extends Error {
   }
 }
 
-export const rememberKey = (key) => sessionStorage.setItem("key", key);
-export const adapterPath = (name, action = "") => `admin/adapters/${encodeURIComponent(name)}${action}`;
+export const adapterPath = (name, action = "") =>
+  `admin/adapters/${encodeURIComponent(name)}${action}`;
+export const runPath = (id, action = "") => `admin/evals/${encodeURIComponent(id)}${action}`;
 
-export async function send(method, path, body, signal) {
-  const key = sessionStorage.getItem("key");
-  const headers = key ? { authorization: `Bearer ${key}` } : {};
-  let response;
+/** The hub's message without its advice to programs, such as "GET /admin/evals lists them." */
+export const forPeople = (message) => message.replace(/ GET \/\S+ [^.]*\./g, "");
+
+function refusal(status, body) {
+  if (status === 401)
+    return new ApiError(
+      401,
+      "The hub no longer takes this key. Reload the page to enter it again.",
+    );
   try {
-    response = await fetch(path, { method, headers, signal, body: body instanceof FormData ? body : JSON.stringify(body) });
-  } catch (error) {
-    throw signal?.aborted ? error : new ApiError(0, "The hub does not answer. Is it still running?");
+    return new ApiError(status, forPeople(JSON.parse(body).error.message));
+  } catch {
+    return new ApiError(
+      status,
+      `Something in front of the hub answered ${status}. Check that the hub is running.`,
+    );
   }
-  if (response.ok) return response;
-  const reply = await response.json().catch(() => null);
-  throw new ApiError(response.status, reply?.error?.message ?? `The hub answered ${response.status}.`);
 }
 
-export async function call(method, path, body) {
-  const response = await send(method, path, body);
+/** A header holds bytes, so a key travels as its UTF-8. */
+function authorization(key = sessionStorage.getItem("key")) {
+  return key
+    ? { authorization: `Bearer ${String.fromCharCode(...new TextEncoder().encode(key))}` }
+    : {};
+}
+
+async function send(method, path, { body, signal, key } = {}) {
+  const options = { method, signal, headers: authorization(key), body: JSON.stringify(body) };
+  const response = await fetch(path, options).catch((error) => {
+    throw signal?.aborted ? error : new ApiError(0, NO_ANSWER);
+  });
+  if (!response.ok) throw refusal(response.status, await response.text());
+  return response;
+}
+
+/** Keeps the key for this tab, unless the hub refuses it. */
+export async function unlock(key) {
+  await send("GET", "admin/status", { key }).catch((error) => {
+    if (error.status === 401)
+      throw new Error("That is not this hub's admin key. Check it, and try again.");
+    if (error.status !== 503) throw error;
+  });
+  sessionStorage.setItem("key", key);
+}
+
+export const get = async (path, signal) => (await send("GET", path, { signal })).json();
+
+/** `expect` is what the page believes. The hub changes nothing if that is no longer so. */
+export async function change(method, path, { body, expect } = {}) {
+  const signal = AbortSignal.timeout(CHANGE_SECONDS * 1000);
+  const inQuery = expect && method === "DELETE";
+  const response = await send(
+    method,
+    inQuery ? `${path}?${new URLSearchParams({ expect: JSON.stringify(expect) })}` : path,
+    {
+      body: inQuery ? undefined : { ...body, expect },
+      signal,
+    },
+  ).catch((error) => {
+    if (!signal.aborted) throw error;
+    throw new ApiError(
+      0,
+      "The hub does not answer, and may yet make this change. Reload the page to see.",
+    );
+  });
   return response.status === 204 ? null : response.json();
 }
 
-export const get = (path) => call("GET", path);
+/**
+ * Posts a large body, moving a progress bar. `signal` stops it while it is being sent. After that the
+ * hub may have acted, so its reply is waited for and given to `undo`. Either way the call then throws.
+ */
+export async function upload(path, body, { signal, progress, undo }) {
+  signal.throwIfAborted();
+  const request = new XMLHttpRequest(); // fetch cannot say how much has been sent
+  const stop = () => request.abort();
+  signal.addEventListener("abort", stop);
+  request.upload.onprogress = ({ loaded, total }) =>
+    Object.assign(progress, { max: total, value: loaded });
+  request.upload.onload = () => {
+    signal.removeEventListener("abort", stop);
+    progress.removeAttribute("value");
+  };
+  request.open("POST", path);
+  for (const header of Object.entries(authorization())) request.setRequestHeader(...header);
+  progress.hidden = false;
+  await new Promise((resolve) => {
+    request.onloadend = resolve;
+    request.send(body);
+  });
+  progress.hidden = true;
+  const reply = request.status >= 200 && request.status < 300 && JSON.parse(request.response);
+  if (reply && signal.aborted) await undo(reply);
+  signal.throwIfAborted();
+  if (reply) return reply;
+  throw request.status ? refusal(request.status, request.response) : new ApiError(0, NO_ANSWER);
+}
 
 export async function* events(path, body, signal) {
-  const response = await send("POST", path, { ...body, stream: true }, signal);
+  const response = await send("POST", path, { body, signal });
   const reader = response.body.pipeThrough(new TextDecoderStream()).getReader();
   let pending = "";
   for (let read = await reader.read(); !read.done; read = await reader.read()) {
     const frames = (pending + read.value).split("\n\n");
     pending = frames.pop();
-    for (const frame of frames.filter((text) => text.startsWith("data: {"))) {
-      const event = JSON.parse(frame.slice(6));
-      if (event.error) throw new ApiError(500, event.error.message);
-      yield event;
-    }
+    yield* frames.map((frame) => JSON.parse(frame.slice("data: ".length)));
   }
 }
 
 export async function download(path, filename) {
-  const href = URL.createObjectURL(await (await send("GET", path)).blob());
-  Object.assign(document.createElement("a"), { href, download: filename }).click();
+  const response = await send("GET", path);
+  const blob = await response.blob().catch(() => {
+    throw new ApiError(0, "The download was cut off, and nothing was saved. Try again.");
+  });
+  const href = URL.createObjectURL(blob);
+  Object.assign(document.createElement("a"), {
+    href,
+    download: filename.replace(/[/:]/g, "-"),
+  }).click();
   setTimeout(() => URL.revokeObjectURL(href), 10000);
 }
 
 /** The adapters that this hub can serve. */
-export const servable = async () => (await get("admin/adapters")).data.filter((adapter) => adapter.base);
+export const servable = async () =>
+  (await get("admin/adapters")).data.filter((adapter) => adapter.base);

@@ -1,35 +1,26 @@
-import { adapterPath, call, download, get } from "./api.js";
-import { action, badge, bytes, dialog, empty, facts, field, form, h, link, notify, select, sideList, table, tick, when } from "./dom.js";
+import { addAdapter } from "./add.js";
+import { aliases } from "./aliases.js";
+import { adapterPath, change, download, get } from "./api.js";
+import { action, dialog, notify, refresh } from "./controls.js";
+import {
+  badge,
+  bytes,
+  count,
+  empty,
+  facts,
+  h,
+  heading,
+  link,
+  sideList,
+  subject,
+  table,
+  when,
+} from "./dom.js";
+import { confirmPromotion, confirmRollback, versionOf } from "./promote.js";
+import { settings } from "./settings.js";
 
-const NUMBERS = { temperature: "Temperature", top_p: "Top p", max_tokens: "Most tokens" };
-const SWITCHES = { strip: "Strip white space around replies", pinned: "Keep on the device", allow_control_tokens: "Allow typed control tokens" };
-
-export function addAdapter(refresh, dropped) {
-  const open = document.querySelector("dialog[open] input[name=archive]");
-  const archive = open ?? h("input", { name: "archive", type: "file", accept: ".zip,.tar,.gz,.tgz" });
-  if (!open) {
-    const progress = h("progress", { hidden: true, "aria-label": "Registering" });
-    archive.onchange = () => (archive.form.elements.name.value ||= archive.files[0]?.name.replace(/\.(zip|tar|tgz|tar\.gz)$/, "") ?? "");
-    const controls = [
-      field("Name, as requests will give it", h("input", { name: "name", required: true, autocomplete: "off" })),
-      field("Folder on the server", h("input", { name: "path", placeholder: "runs/cricket" })),
-      h(".drop", field("Or drop a zip here", archive)),
-      field("From a training run, take", select("checkpoints", ["the final save", "last", "best", "all"])),
-      progress,
-    ];
-    dialog("Add an adapter", controls, "Add", async ({ name, path, checkpoints }) => {
-      const body = new FormData();
-      body.set("settings", JSON.stringify({ name: name.value, path: path.value || null, checkpoints: checkpoints.selectedIndex ? checkpoints.value : null }));
-      for (const file of archive.files) body.append("file", file);
-      progress.hidden = false;
-      const record = await call("POST", "admin/adapters", body).finally(() => (progress.hidden = true));
-      notify(record.added.length ? `Added ${record.name}@${record.added.join(", @")}.` : "That content was already registered.");
-      location.hash = link("catalog", record.name);
-      refresh();
-    });
-  }
-  if (dropped) Object.assign(archive, { files: dropped }).onchange();
-}
+const PAGE = 200;
+let versionsShown = PAGE;
 
 function state(adapter) {
   if (!adapter.base) return badge("for another base", "bad");
@@ -39,6 +30,12 @@ function state(adapter) {
 function report({ version, report: proof }) {
   const { format, probe } = proof;
   const ends = Object.entries(format.end_tokens).map(([token, origin]) => `${token} (${origin})`);
+  const template = format.template_from
+    ? `template from the ${format.template_from}`
+    : "no template";
+  const [shift, divergence] = [probe.max_logit_shift, probe.kl_divergence].map((value) =>
+    value.toPrecision(3),
+  );
   return h(
     "section.card",
     h("h2", `Registration report for version ${version}`),
@@ -49,100 +46,152 @@ function report({ version, report: proof }) {
       Modules: proof.modules.join(", "),
       Features: proof.features.join(", "),
       "Trained on": `${proof.trained_on ?? "not recorded"} (name: ${proof.base_match})`,
-      Format: `tokenizer from the ${format.tokenizer_from}; ${format.template_from ? `template from the ${format.template_from}` : "no template"}`,
+      Format: `tokenizer from the ${format.tokenizer_from}; ${template}`,
       "End tokens": ends.join(", "),
       Think: `${format.think} (${format.think_from})`,
-      Probe: `moves a logit by up to ${probe.max_logit_shift.toPrecision(3)}; KL ${probe.kl_divergence.toPrecision(3)}`,
+      Probe: `moves a logit by up to ${shift}; KL ${divergence}`,
     }),
   );
 }
 
-function versions(adapter, change) {
-  const rows = adapter.versions.toReversed().map(({ version, step, digest, size, created_at, resident }) => {
-    const reference = `${adapter.name}@${version}`;
-    const isCurrent = version === adapter.current;
-    const aliases = Object.keys(adapter.aliases).filter((alias) => (adapter.aliases[alias] ?? adapter.current) === version);
-    const marks = [isCurrent && badge("current", "accent"), resident && badge("on the device", "good"), aliases.map((alias) => badge(alias))];
-    const promote = action("Promote", () => change("POST", adapterPath(reference, "/promote"), `${reference} is current.`));
-    promote.ariaLabel = `Promote version ${version}`;
-    return [h("a", { href: link("catalog", reference) }, `@${version}`), step ?? "–", h("code", digest.slice(0, 12)), bytes(size), when(created_at), h(".row", marks), !isCurrent && promote];
+function versionRow(adapter, entry) {
+  const { version, step, digest, size, created_at, resident } = entry;
+  const isCurrent = version === adapter.current;
+  const href = link("catalog", `${adapter.name}@${version}`);
+  const promote = action("Promote", () => confirmPromotion(adapter, entry), {
+    name: `Promote version ${version}`,
   });
-  const history = adapter.history.toReversed().map(({ version, action: by, at }) => [when(at), version ? `@${version}` : "none", by]);
+  const names = Object.keys(adapter.aliases).filter(
+    (alias) => (adapter.aliases[alias] ?? adapter.current) === version,
+  );
+  return [
+    subject(h("a", { href }, `@${version}`), isCurrent ? badge("current", "accent") : promote),
+    step ?? "–",
+    h("code", digest.slice(0, 12)),
+    bytes(size),
+    when(created_at),
+    h(
+      ".row",
+      state({ base: entry.base, resident }),
+      names.map((alias) => badge(alias)),
+    ),
+  ];
+}
+
+function versions(adapter) {
+  const rows = adapter.versions.toReversed().map((entry) => versionRow(adapter, entry));
+  const history = adapter.history
+    .toReversed()
+    .map(({ version, action: by, at }) => [when(at), version ? `@${version}` : "none", by]);
+  const unlisted = adapter.version_count - rows.length;
+  function showMore() {
+    versionsShown += PAGE;
+    refresh();
+  }
   return h(
     "section.card",
     h("h2", "Versions"),
-    table(["Version", "Step", "Digest", "Size", "Added", "State", ""], rows),
-    h("details", h("summary", "Who was current when"), table(["Since", "Current", "By"], history)),
+    table(["Version", "Step", "Digest", "Size", "Added", "State"], rows),
+    unlisted > 0 &&
+      h(
+        ".row",
+        action("Show more", showMore),
+        h("small", `${count(unlisted, "older version")} not shown`),
+      ),
+    history.length > 0 &&
+      h(
+        "details",
+        h("summary", "Who was current when"),
+        table(["Since", "Current", "By"], history),
+      ),
   );
 }
 
-function settings({ name, settings: now }) {
-  const number = (key) => h("input", { name: key, type: "number", step: "any", value: now[key] ?? "", placeholder: "default" });
-  const text = (key, label) => h(".wide", field(label, h("textarea", { name: key, rows: 2, value: now[key] ?? "" })));
-  const controls = [
-    h("h2", "Settings"),
-    h(
-      ".fields",
-      field("Think policy", select("think", ["auto", "empty", "native"], now.think)),
-      Object.entries(NUMBERS).map(([key, label]) => field(label, number(key))),
-      text("system", "System prompt, for requests that have none"),
-      text("prefill", "Prefill: exact text that replaces the think policy"),
-    ),
-    h(".row", Object.entries(SWITCHES).map(([key, label]) => tick(label, { name: key, checked: now[key] }))),
-  ];
-  return h("section.card", form(controls, h("button.primary", "Save settings"), async (fields) => {
-    const changes = { think: fields.think.value };
-    for (const key of ["system", "prefill"]) if (fields[key].value !== (now[key] ?? "")) changes[key] = fields[key].value || null;
-    for (const key in NUMBERS) changes[key] = fields[key].value === "" ? null : Number(fields[key].value);
-    for (const key in SWITCHES) changes[key] = fields[key].checked;
-    now = (await call("PATCH", adapterPath(name), changes)).settings;
-    notify("Settings saved.");
-  }));
+function confirmDeletion(adapter) {
+  const { name, current, version_count } = adapter;
+  async function submit() {
+    const expect = {
+      current,
+      current_digest: versionOf(adapter, current)?.digest ?? null,
+      version_count,
+    };
+    await change("DELETE", adapterPath(name), { expect });
+    notify(`Deleted ${name}.`);
+    return () => refresh("#catalog");
+  }
+  const served = current ? `${name}@${current} will no longer be served. ` : "";
+  const content = h(
+    "p",
+    `${served}Its ${count(version_count, "version")} and any aliases go too. This cannot be undone.`,
+  );
+  dialog({ title: `Delete ${name}?`, content, label: "Delete for good", submit, kind: "danger" });
 }
 
-function details(adapter, refresh) {
-  const { name } = adapter;
-  async function change(method, path, done, body) {
-    await call(method, path, body);
-    notify(done);
-    await refresh();
-  }
-  const aliasFields = () => [
-    field("Alias", h("input", { name: "alias", required: true, placeholder: `${name}@prod` })),
-    field("Target", select("target", [name, ...adapter.versions.map(({ version }) => `${name}@${version}`)])),
-  ];
-  const setAlias = ({ alias, target }) => change("PUT", `admin/aliases/${encodeURIComponent(alias.value)}`, "Alias set.", { target: target.value });
-  async function remove() {
-    await call("DELETE", adapterPath(name));
-    notify(`Deleted ${name}.`);
-    location.hash = "#catalog";
-    await refresh();
+function overview(adapter) {
+  const { name, version, rollback_to } = adapter;
+  const shown = `${name}@${version}`;
+  async function rollBack() {
+    const target =
+      versionOf(adapter, rollback_to) ??
+      (await get(adapterPath(`${name}@${rollback_to}`)).then((one) => versionOf(one, rollback_to)));
+    confirmRollback(adapter, target);
   }
   const buttons = [
-    action("Roll back", () => change("POST", adapterPath(name, "/rollback"), "Rolled back.")),
-    action("Set alias", () => dialog("Set or move an alias", aliasFields(), "Set", setAlias)),
-    adapter.version && action("Export", () => download(adapterPath(`${name}@${adapter.version}`, "/export"), `${name}.zip`)),
-    action("Delete", () => dialog(`Delete ${name}?`, h("p", "All its versions and aliases go too. This cannot be undone."), "Delete for good", remove, "danger").querySelector("[type=button]").focus(), "danger"),
+    rollback_to && action("Roll back", rollBack),
+    version &&
+      action(`Export @${version}`, () => download(adapterPath(shown, "/export"), `${shown}.zip`)),
+    action("Delete", () => confirmDeletion(adapter), { kind: "danger" }),
   ];
+  const title = h(
+    ".row",
+    h("h2", name),
+    state(adapter),
+    adapter.settings.pinned && badge("pinned", "accent"),
+  );
+  return h(".card", h(".row.apart", title, h(".row", buttons)));
+}
+
+function details(model, targets) {
+  if (!model.versions.length) {
+    const title = h(".card", h(".row", h("h2", "base"), h("small", model.base)));
+    return h(".stack", title, aliases(model, targets), settings(model));
+  }
   return h(
     ".stack",
-    h(".card", h(".row.apart", h(".row", h("h2", name), state(adapter), adapter.settings.pinned && badge("pinned", "accent")), h(".row", buttons))),
-    versions(adapter, change),
-    adapter.report && report(adapter),
-    settings(adapter),
+    overview(model),
+    versions(model),
+    aliases(model, targets),
+    model.report && report(model),
+    settings(model),
   );
 }
 
-export async function catalog({ item, refresh }) {
-  const adapters = (await get("admin/adapters")).data;
-  const heading = h(".row.apart", h("h1", "Catalog"), action("Add adapter", () => addAdapter(refresh), "primary"));
-  if (!adapters.length) {
-    return [heading, empty("No adapters yet", h("p", "Add one by its path, drop a zip on this page, or run:"), h("pre", "adapter-hub add NAME FOLDER"))];
-  }
-  const chosen = await get(adapterPath(item || adapters[0].name));
-  const items = adapters.map((adapter) => ({
+function listEntry(adapter) {
+  const current = adapter.current ? `@${adapter.current} current` : "none current";
+  const summary = h("small", `${current}, of ${adapter.version_count}`);
+  return {
     id: adapter.name,
-    lines: [h("strong", adapter.name), h(".row.apart", h("small", `${adapter.current ? `@${adapter.current}` : "none current"} of ${adapter.versions.length}`), state(adapter))],
-  }));
-  return [heading, h(".split", sideList("Adapters", "catalog", items, chosen.name), details(chosen, refresh))];
+    lines: [h("strong", adapter.name), h(".row.apart", summary, state(adapter))],
+  };
+}
+
+export async function catalog({ item, status }) {
+  const adapters = (await get("admin/adapters?limit=1")).data;
+  const title = heading("Catalog", action("Add adapter", addAdapter, { kind: "primary" }));
+  if (!adapters.length && !item) {
+    const advice = h("p", "Add one by its path, drop its folder or zip on this page, or run:");
+    return [title, empty("No adapters yet", advice, h("pre", "adapter-hub add NAME FOLDER"))];
+  }
+  const [chosen, { aliases: targets }] = await Promise.all([
+    get(adapterPath(item || adapters[0].name, `?limit=${versionsShown}`)),
+    get("admin/aliases"),
+  ]);
+  const base = { id: "base", lines: [h("strong", "base"), h("small", status.bases[0].name)] };
+  const list = sideList("Models", "catalog", [...adapters.map(listEntry), base], chosen.name);
+  // A further base also calls itself "base", which as a reference is the first one.
+  const isFurtherBase = !chosen.versions.length && chosen.base !== status.bases[0].name;
+  return [
+    title,
+    h(".split", list, details(isFurtherBase ? { ...chosen, name: chosen.base } : chosen, targets)),
+  ];
 }

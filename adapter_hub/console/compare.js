@@ -1,72 +1,153 @@
-import { call, events, servable } from "./api.js";
-import { action, empty, field, fill, form, h, tick } from "./dom.js";
+import { ApiError, events, forPeople, servable } from "./api.js";
+import { action, form, numberField } from "./controls.js";
+import { empty, field, fill, h, heading } from "./dom.js";
+import { baseNames, modelPicker } from "./picker.js";
 
-const draft = { prompt: "", system: "", temperature: 0, max_tokens: 128, models: null }; // kept between visits
+const MOST_MODELS = 64;
 
-export function modelPicker(names, chosen) {
-  const ticks = names.map((name) => tick(name, { name: "models", value: name, checked: chosen.includes(name) }));
-  const element = h("fieldset", h("legend", "Models"), h(".row", ticks));
-  function picked() {
-    const models = [...element.querySelectorAll(":checked")].map((box) => box.value);
-    if (!models.length) throw new Error("Choose at least one model.");
-    return models;
-  }
-  return [element, picked];
-}
+// What is typed and what was answered outlive a visit to another page.
+const draft = { prompt: "", system: "", temperature: "0", max_tokens: "128", models: null };
+const results = h(
+  ".columns.replies",
+  empty(
+    "One prompt, several models",
+    h("p", "Their replies stream here side by side, from one batch."),
+  ),
+);
+let running = new AbortController();
 
-function column(model, request, signal) {
+function column(model) {
   const [thought, answer, figures] = [h("span.thought"), h("span"), h("small", "Waiting…")];
   const [problem, prompt, ran] = [h("p.error", { role: "alert" }), h("pre"), h("small.mono")];
-  const body = { ...request, model };
-  async function ontoggle() {
-    const rendered = await call("POST", "apply-template", body).catch((error) => ({ prompt: error.message }));
-    prompt.textContent = rendered.prompt;
+  let hasEnded = false;
+  function end(note, failure = "") {
+    if (hasEnded) return;
+    hasEnded = true;
+    figures.textContent = note;
+    problem.textContent = failure;
   }
-  async function stream() {
-    for await (const { choices: [choice], adapter, timings } of events("v1/chat/completions", body, signal)) {
-      ran.textContent = adapter ? `@${adapter.version} ${adapter.digest.slice(0, 12)}` : "no adapter";
-      thought.append(choice.delta.reasoning_content ?? "");
-      if (choice.delta.content && thought.textContent && !answer.textContent) thought.append("\n\n");
-      answer.append(choice.delta.content ?? "");
-      const cut = choice.finish_reason === "length" ? ", cut at the limit" : "";
-      figures.textContent = timings ? `${timings.predicted_n} tokens, ${timings.predicted_per_second.toFixed(0)} a second${cut}` : "Writing…";
+  function take({
+    adapter,
+    prompt: rendered,
+    reasoning,
+    content,
+    finish_reason,
+    timings,
+    message,
+  }) {
+    if (finish_reason === "error") return end("", forPeople(message));
+    if (finish_reason) {
+      const cut = finish_reason === "length" ? ", cut at the limit" : "";
+      return end(
+        `${timings.predicted_n} tokens, ${timings.predicted_per_second.toFixed(0)} a second${cut}`,
+      );
     }
+    if (rendered !== undefined) {
+      prompt.textContent = rendered;
+      ran.textContent = adapter
+        ? `@${adapter.version} ${adapter.digest.slice(0, 12)}`
+        : "no adapter";
+      return;
+    }
+    figures.textContent = "Writing…";
+    if (content && thought.textContent && !answer.textContent) thought.append("\n\n");
+    (content ? answer : thought).append(content ?? reasoning ?? "");
   }
-  stream().catch((error) => {
-    figures.textContent = signal.aborted ? "Stopped" : "";
-    problem.textContent = signal.aborted ? "" : error.message;
-  });
-  const rendered = h("details", { ontoggle }, h("summary", "Rendered prompt"), prompt);
-  return h("section.card", { "aria-label": model }, h(".row.apart", h("h2", model), ran), h("pre.answer", thought, answer), problem, figures, rendered);
+  const element = h(
+    "section.card",
+    { "aria-label": model },
+    h(".row.apart", h("h2", model), ran),
+    h("pre.answer", thought, answer),
+    problem,
+    figures,
+    h("details", h("summary", "Rendered prompt"), prompt),
+  );
+  return { element, take, end };
 }
 
-export async function compare({ signal, status }) {
+async function stream(request, signal) {
+  const columns = request.models.map(column);
+  fill(
+    results,
+    columns.map(({ element }) => element),
+  );
+  if (results.getBoundingClientRect().top > innerHeight - 160)
+    results.scrollIntoView({ block: "start" });
+  let failure =
+    "The hub stopped before this reply ended. Check that it is running, and send again.";
+  try {
+    for await (const event of events("admin/compare", request, signal))
+      columns[event.index].take(event);
+  } catch (error) {
+    if (error instanceof ApiError) failure = error.message;
+  }
+  for (const { end } of columns) signal.aborted ? end("Stopped") : end("", failure);
+}
+
+function send({ prompt, system, temperature, max_tokens }, models) {
+  if (!models.length || models.length > MOST_MODELS)
+    throw new Error(`Choose from 1 to ${MOST_MODELS} models.`);
+  const request = {
+    models,
+    prompt: prompt.value,
+    system: system.value,
+    temperature: temperature.readNumber(),
+    max_tokens: max_tokens.readNumber(),
+  };
+  running.abort();
+  running = new AbortController();
+  return stream(request, running.signal);
+}
+
+function sendOnControlEnter(event) {
+  if (event.key === "Enter" && (event.ctrlKey || event.metaKey)) event.target.form.requestSubmit();
+}
+
+export async function compare({ status }) {
   const adapters = await servable();
   const current = adapters.filter((adapter) => adapter.current).map((adapter) => adapter.name);
-  const others = adapters.flatMap(({ name, versions, current: now }) => versions.filter((v) => v.version !== now).map((v) => `${name}@${v.version}`));
-  const bases = ["base", ...status.bases.slice(1).map((base) => base.name)];
-  const [picker, picked] = modelPicker([...current, ...bases, ...others], draft.models ?? [...current.slice(0, 2), "base"]);
-  const results = h(".columns", empty("One prompt, several models", h("p", "Their replies stream here side by side, from one batch.")));
-  let running = new AbortController();
-  const onkeydown = (event) => event.key === "Enter" && (event.ctrlKey || event.metaKey) && event.target.form.requestSubmit();
+  const others = adapters.flatMap(({ name, versions, current: now }) =>
+    versions.filter(({ version }) => version !== now).map(({ version }) => `${name}@${version}`),
+  );
+  const names = [...current, ...baseNames(status), ...others];
+  const [picker, picked] = modelPicker(names, draft.models ?? [...current.slice(0, 2), "base"]);
+  const prompt = h("textarea", { name: "prompt", rows: 3, required: true, value: draft.prompt });
+  prompt.addEventListener("keydown", sendOnControlEnter);
   const controls = [
     picker,
-    field("Prompt", h("textarea", { name: "prompt", rows: 3, required: true, value: draft.prompt, onkeydown })),
+    field("Prompt", prompt),
     h(
       ".fields",
-      field("System prompt", h("input", { name: "system", value: draft.system, placeholder: "the model's own" })),
-      field("Temperature", h("input", { name: "temperature", type: "number", min: 0, step: "any", value: draft.temperature })),
-      field("Most tokens", h("input", { name: "max_tokens", type: "number", min: 1, required: true, value: draft.max_tokens })),
+      h(
+        ".double",
+        field(
+          "System prompt",
+          h("input", { name: "system", value: draft.system, placeholder: "the model's own" }),
+        ),
+      ),
+      numberField("Temperature", {
+        name: "temperature",
+        value: draft.temperature,
+        min: 0,
+        max: 100,
+        placeholder: "the model's own",
+      }),
+      numberField("Most tokens", {
+        name: "max_tokens",
+        value: draft.max_tokens,
+        min: 1,
+        whole: true,
+      }),
     ),
   ];
-  const buttons = [h("button.primary", "Send"), action("Stop", () => running.abort()), h("small", "Ctrl+Enter sends")];
-  const ask = form(controls, buttons, ({ prompt, system, temperature, max_tokens }) => {
-    Object.assign(draft, { models: picked(), prompt: prompt.value, system: system.value, temperature: +temperature.value, max_tokens: +max_tokens.value });
-    running.abort();
-    running = new AbortController();
-    const messages = [...(draft.system ? [{ role: "system", content: draft.system }] : []), { role: "user", content: draft.prompt }];
-    const request = { messages, temperature: draft.temperature, max_tokens: draft.max_tokens };
-    fill(results, draft.models.map((model) => column(model, request, AbortSignal.any([signal, running.signal]))));
-  });
-  return [h("h1", "Compare"), h(".card", ask), results];
+  const buttons = [
+    h("button.primary", "Send"),
+    action("Stop", () => running.abort()),
+    h("small", "Ctrl+Enter sends"),
+  ];
+  const ask = form(controls, buttons, (fields) => send(fields, picked()));
+  ask.oninput = ({ target }) => {
+    draft[target.name] = target.name === "models" ? picked() : target.value;
+  };
+  return [heading("Compare"), h(".card", ask), results];
 }

@@ -1,141 +1,117 @@
-import { adapterPath, call, download, get, servable } from "./api.js";
-import { lineChart } from "./chart.js";
-import { modelPicker } from "./compare.js";
-import { diff } from "./diff.js";
-import { action, badge, dialog, empty, field, fill, h, link, notify, select, sideList, table, when } from "./dom.js";
+import { change, get, runPath } from "./api.js";
+import { action, dialog, notify, refresh } from "./controls.js";
+import { badge, count, empty, field, h, heading, select, sideList, when } from "./dom.js";
+import { newRun } from "./new-run.js";
+import { polled } from "./poll.js";
+import { rows } from "./rows.js";
+import { curves, scores } from "./scores.js";
 
 const TONES = { done: "good", failed: "bad", running: "accent" };
-const SHOWN_ROWS = 100;
-const percent = (rate) => `${Math.round(rate * 100)}%`;
-const fixed = (value) => value.toFixed(3);
-const lowestLoss = (run) => Object.keys(run.models).filter((name) => run.models[name].loss !== null).sort((a, b) => run.models[a].loss - run.models[b].loss)[0];
+const views = new Map(); // by run: the baseline and the filter that the user chose
 
-function asBase64(file) {
-  return new Promise((resolve, reject) => {
-    const reader = Object.assign(new FileReader(), { onload: () => resolve(reader.result.split(",")[1] ?? ""), onerror: () => reject(reader.error) });
-    reader.readAsDataURL(file);
-  });
-}
-
-async function startRun() {
-  const names = (await servable()).map(({ name, versions, current }) => (versions.length > 1 || !current ? `${name}@*` : name));
-  const [picker, picked] = modelPicker([...names, "base"], [names[0], "base"]);
-  const controls = [
-    h(".drop", field("Data: JSON Lines, JSON or CSV", h("input", { name: "data", type: "file", required: true }))),
-    picker,
-    field("Most tokens for each reply (0 measures loss alone)", h("input", { name: "tokens", type: "number", min: 0, value: 256, required: true })),
-  ];
-  dialog("New evaluation", controls, "Start", async ({ data: { files: [file] }, tokens }) => {
-    const run = await call("POST", "admin/evals", { models: picked(), data_base64: await asBase64(file), filename: file.name, max_tokens: +tokens.value });
-    location.hash = link("evaluations", run.id);
-  });
-}
-
-function chart(run, metric, title, format, top) {
-  const measured = Object.entries(run.models).filter(([, model]) => model[metric] !== null);
-  const stepped = Map.groupBy(measured.filter(([, model]) => model.step !== null), ([, model]) => model.reference.split("@")[0]);
-  if (!stepped.size) return null;
-  const point = ([name, model]) => ({ x: model.step, y: model[metric], label: `${name}: ${format(model[metric])}` });
-  const series = [...stepped.values()].map((own) => ({ points: own.map(point).sort((a, b) => a.x - b.x) }));
-  const levels = measured.filter(([, model]) => model.step === null).map(([label, model]) => ({ y: model[metric], label }));
-  const legend = [...stepped.keys()].map((name, index) => h(`span.series-${index % 4}`, `● ${name}`));
-  return h("section.card", h(".row.apart", h("h2", title), h(".row", legend)), lineChart({ title, series, levels, xLabel: "training step", format, top }));
-}
-
-function metricCell(model, metric, format, better) {
-  if (model[metric] === null) return "–";
-  const versus = better && model.versus_baseline?.[metric];
-  if (!versus) return format(model[metric]);
-  const signed = (value) => (value > 0 ? "+" : "") + format(value);
-  const tone = versus.low * versus.high <= 0 ? "plain" : versus.difference * better > 0 ? "good" : "bad";
-  return [format(model[metric]), h(`small.${tone}`, `[${signed(versus.low)}, ${signed(versus.high)}]`)];
-}
-
-function scores(run) {
-  const best = lowestLoss(run);
-  async function promote({ reference }) {
-    await call("POST", adapterPath(reference, "/promote"));
-    notify(`${reference} is current.`);
-  }
-  const rows = Object.entries(run.models).map(([name, model]) => [
-    h("span", name, " ", name === best && badge("lowest loss", "good"), " ", name === run.baseline && badge("baseline")),
-    model.step ?? "–",
-    metricCell(model, "loss", fixed, -1),
-    metricCell(model, "exact_match", percent, 1),
-    metricCell(model, "json_valid", percent),
-    metricCell(model, "truncated", percent),
-    model.tokens_per_second?.toFixed(0) ?? "–",
-    model.digest && Object.assign(action("Promote", () => promote(model)), { ariaLabel: `Promote ${name}` }),
-  ]);
-  const note = h("small", `In brackets: the 95% interval of its difference from ${run.baseline}, over the same rows.`);
-  return h("section.card", table(["Model", "Step", "Loss", "Exact match", "Valid JSON", "Cut", "Tokens/s", ""], rows), note);
-}
-
-function changedRow(row, baseline) {
-  const pane = (title, ...content) => h(".stack", h("h3", title), h("pre", content));
+function summary(run, button, ...more) {
+  const { filename, rows: size, unused_fields: unused } = run.data;
+  const facts = h("small", `${count(size, "row")}; ${run.precision ?? "precision not recorded"}`);
   return h(
-    ".stack.changed",
-    h(".row", badge(row.change, row.change === "better" ? "good" : "bad"), h("small", `line ${row.line}, loss ${fixed(row.baseline_loss)} → ${fixed(row.loss)}`), row.exact_match && badge("exact", "good")),
-    h(".columns", pane("Prompt", row.messages.at(-1).content), pane("Expected", row.expected), row.output !== null && pane(`From ${baseline} to ${row.model}`, diff(row.baseline_output, row.output))),
+    ".card",
+    h(
+      ".row.apart",
+      h(".row", h("h2", filename), badge(run.status, TONES[run.status]), facts),
+      button,
+    ),
+    unused.length > 0 && h("small", `Fields that the models were not shown: ${unused.join(", ")}.`),
+    more,
   );
 }
 
-function changedRows(run) {
-  const names = Object.keys(run.models).filter((name) => name !== run.baseline);
-  if (!names.length) return null;
-  const [model, changed, list] = [select("model", names, lowestLoss(run)), select("changed", ["any", "better", "worse"]), h(".stack")];
-  async function load() {
-    const query = new URLSearchParams({ model: model.value, changed: changed.value });
-    const { data } = await get(`admin/evals/${run.id}/rows?${query}`);
-    if (query.get("model") !== model.value || query.get("changed") !== changed.value) return;
-    const more = data.length > SHOWN_ROWS && h("p.muted", `${data.length - SHOWN_ROWS} more are in the export.`);
-    fill(list, data.length ? data.slice(0, SHOWN_ROWS).map((row) => changedRow(row, run.baseline)) : h("p.muted", "No row changed that way."), more);
+function inProgress(run, signal) {
+  const [bar, words] = [h("progress", { "aria-label": "Progress" }), h("small")];
+  function draw({ status, stage, checked, done, total, data }) {
+    if (status !== "running") return refresh();
+    const [verb, value, max] =
+      stage === "checking" ? ["Checking rows", checked, data.rows] : ["Scoring", done, total];
+    Object.assign(bar, { max, value });
+    words.textContent = `${verb}: ${value} of ${max}`;
   }
-  (model.onchange = changed.onchange = () => load().catch((error) => fill(list, h("p.error", error.message))))();
-  return h("section.card", h(".row.apart.bottom", h("h2", "Changed rows"), h(".row", field("Model", model), field("Change", changed))), list);
+  async function cancel() {
+    await change("POST", runPath(run.id, "/cancel"));
+    refresh();
+  }
+  draw(run);
+  return polled(summary(run, action("Cancel run", cancel), bar, words), {
+    path: runPath(run.id),
+    signal,
+    draw,
+  });
 }
 
-function details(run, refresh, signal) {
-  const path = `admin/evals/${run.id}`;
-  async function remove() {
-    await call("DELETE", path);
-    location.hash = "#evaluations";
-    await refresh();
+function confirmDeletion({ id, data }) {
+  async function submit() {
+    await change("DELETE", runPath(id));
+    notify(`Deleted the run on ${data.filename}.`);
+    return () => refresh("#evaluations");
   }
-  const isRunning = run.status === "running";
-  const buttons = isRunning
-    ? action("Cancel run", () => call("POST", `${path}/cancel`).then(refresh))
-    : [
-        ["csv", "jsonl"].map((format) => action(format.toUpperCase(), () => download(`${path}/rows?format=${format}`, `${run.id}.${format}`))),
-        action("Delete", () => dialog("Delete this run?", h("p", "Its results cannot be recovered."), "Delete for good", remove, "danger"), "danger"),
-      ];
-  const progress = isRunning && h("progress", { max: run.total, value: run.done, "aria-label": "Rows done" });
-  const title = h(".row", h("h2", run.data.filename), badge(run.status, TONES[run.status]), h("small", `${run.data.rows} rows`));
-  const head = h(".card", h(".row.apart", title, h(".row", buttons)), progress, h("p.error", run.error));
-  async function follow() {
-    const now = signal.aborted ? null : await get(path).catch(() => ({}));
-    if (now?.status !== "running") return signal.aborted || refresh();
-    progress.value = now.done;
-    setTimeout(follow, 700);
-  }
-  if (isRunning) {
-    follow();
-    return head;
-  }
-  const charts = [chart(run, "loss", "Loss", (value) => +value.toFixed(3)), chart(run, "exact_match", "Exact match", percent, 1)].filter(Boolean);
-  return h(".stack", head, charts.length ? h(".columns", charts) : null, scores(run), changedRows(run));
+  const content = h("p", `Its results on ${data.filename} cannot be recovered.`);
+  dialog({ title: "Delete this run?", content, label: "Delete for good", submit, kind: "danger" });
 }
 
-export async function evaluations({ item, refresh, signal }) {
-  const runs = (await get("admin/evals")).data;
-  const heading = h(".row.apart", h("h1", "Evaluations"), action("New evaluation", startRun, "primary"));
-  if (!runs.length) {
-    return [heading, empty("No evaluations yet", h("p", "Score every checkpoint on held-out rows, here or with:"), h("pre", "adapter-hub eval heldout.jsonl --models 'NAME@*,base'"))];
-  }
-  const run = await get(`admin/evals/${encodeURIComponent(item || runs[0].id)}`);
-  const items = runs.map(({ id, data, status, models, created_at }) => ({
+function partialNote({ compared_rows: compared, data, done }) {
+  if (compared === data.rows || !done) return null;
+  const figures = compared
+    ? `Its figures cover only the ${compared} of ${count(data.rows, "row")} that every model finished.`
+    : "No row was finished by every model, so there are no figures to compare.";
+  return h("p.warning", `This run did not finish. ${figures}`);
+}
+
+async function results(run, view) {
+  const adapters = (await get("admin/adapters")).data;
+  const baseline = select("baseline", [...Object.keys(run.models), "none"], run.baseline ?? "none");
+  baseline.onchange = () => {
+    view.baseline = baseline.value;
+    refresh();
+  };
+  const remove = action("Delete", () => confirmDeletion(run), { kind: "danger" });
+  return h(
+    ".stack",
+    summary(run, remove, h("p.error", run.error), partialNote(run)),
+    run.compared_rows > 0 && [
+      curves(run),
+      scores(run, adapters, h(".inline", field("Baseline", baseline))),
+    ],
+    run.done > 0 && rows(run, view),
+  );
+}
+
+function listEntry({ id, data, status, models, created_at }) {
+  const title = h(".row.apart", h("strong", data.filename), badge(status, TONES[status]));
+  return {
     id,
-    lines: [h(".row.apart", h("strong", data.filename), badge(status, TONES[status])), h("small", `${models.length} models, ${when(created_at)}`)],
-  }));
-  return [heading, h(".split", sideList("Runs", "evaluations", items, run.id), details(run, refresh, signal))];
+    lines: [title, h("small", `${count(models.length, "model")}, ${when(created_at)}`)],
+  };
+}
+
+export async function evaluations({ item, signal }) {
+  const runs = (await get("admin/evals")).data;
+  const title = heading("Evaluations", action("New evaluation", newRun, { kind: "primary" }));
+  if (!runs.length && !item) {
+    const advice = h(
+      "p",
+      "Score every checkpoint on held-out rows: drop the file on this page, or run:",
+    );
+    return [
+      title,
+      empty(
+        "No evaluations yet",
+        advice,
+        h("pre", "adapter-hub eval heldout.jsonl --models 'NAME@*,base'"),
+      ),
+    ];
+  }
+  const id = item || runs[0].id;
+  const view = views.get(id) ?? views.set(id, {}).get(id);
+  const run = await get(
+    runPath(id, view.baseline && `?${new URLSearchParams({ baseline: view.baseline })}`),
+  );
+  const details = run.status === "running" ? inProgress(run, signal) : await results(run, view);
+  return [title, h(".split", sideList("Runs", "evaluations", runs.map(listEntry), id), details)];
 }

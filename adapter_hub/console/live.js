@@ -1,53 +1,88 @@
-import { get } from "./api.js";
 import { lineChart } from "./chart.js";
-import { bytes, facts, fill, h } from "./dom.js";
+import { bytes, facts, fill, h, heading } from "./dom.js";
+import { polled } from "./poll.js";
 
 const SECONDS = 60;
+const LONGEST_GAP = 5; // after a longer one, the curves start again rather than bridge it
 
 function tile(title, figure, note) {
-  return h("section.card", h("h3", title), h(".figure", figure), h("small", note));
+  return h("section.card", h("h2.label", title), h(".figure", figure), h("small", note));
 }
 
 function chart(title, samples, ...keys) {
   const now = samples.at(-1).at;
-  const series = keys.map((key) => ({ points: samples.map((sample) => ({ x: sample.at - now, y: sample[key] })) }));
+  const points = (key) =>
+    samples
+      .filter((sample) => sample[key] !== null)
+      .map((sample) => ({ x: sample.at - now, y: sample[key] }));
+  const series = keys.map((key) => ({ points: points(key) }));
   const legend = keys.length > 1 && keys.map((key, index) => h(`span.series-${index}`, `● ${key}`));
-  return h("section.card", h(".row.apart", h("h2", title), h(".row", legend)), lineChart({ title, series, xLabel: "seconds", xRange: [-SECONDS, 0], top: 4, dots: false }));
+  return h(
+    "section.card",
+    h(".row.apart", h("h2", title), h(".row", legend)),
+    lineChart({ title, series, xLabel: "seconds", xRange: [-SECONDS, 0], top: 4, dots: false }),
+  );
 }
 
-function describe(base) {
-  const { name, device, precision, runner, context, stats } = base;
-  return h("section.card", h("h2", name), facts({ Device: device, Precision: precision, Runner: runner, Context: `${context} tokens`, Engines: String(stats.engines) }));
+function describe({ name, device, precision, runner, context, stats }) {
+  return h(
+    "section.card",
+    h("h2", name),
+    facts({
+      Device: device,
+      Precision: precision,
+      Runner: runner,
+      Context: `${context} tokens`,
+      Engines: String(stats.engines),
+    }),
+  );
 }
 
 export function live({ status, signal }) {
-  const [body, problem] = [h(".stack"), h("p.error", { role: "alert" })];
+  const body = h(".stack");
   let samples = [];
   function draw({ bases, adapter_memory, process_memory }) {
-    const total = (key) => bases.reduce((sum, { stats }) => sum + (stats[key].length ?? stats[key]), 0);
-    const [at, generated, last] = [performance.now() / 1000, total("generated_tokens"), samples.at(-1)];
-    const rate = last ? Math.max(0, generated - last.generated) / (at - last.at) : 0;
-    samples = [...samples, { at, generated, rate, running: total("running"), waiting: total("waiting") }].filter((sample) => sample.at > at - SECONDS);
+    const total = (key) =>
+      bases.reduce((sum, { stats }) => sum + (stats[key].length ?? stats[key]), 0);
+    const [at, generated] = [performance.now() / 1000, total("generated_tokens")];
+    samples = samples.filter(
+      (sample) => sample.at > at - SECONDS && at - samples.at(-1).at < LONGEST_GAP,
+    );
+    const last = samples.at(-1);
+    const rate = last ? Math.max(0, generated - last.generated) / (at - last.at) : null;
+    samples.push({ at, generated, rate, running: total("running"), waiting: total("waiting") });
     const hits = Math.round((100 * total("cached_tokens")) / (total("prompt_tokens") || 1));
+    const kvUsed = bytes(total("kv_used_bytes") + total("kv_cached_bytes"));
+    const loaded = `${total("resident")} loaded; process ${bytes(process_memory)}`;
     fill(
       body,
       h(
         ".columns",
-        tile("Throughput", `${rate.toFixed(0)} tokens/s`, `${generated.toLocaleString()} generated since start-up`),
+        tile(
+          "Throughput",
+          `${rate?.toFixed(0) ?? "–"} tokens/s`,
+          `${generated.toLocaleString()} generated since start-up`,
+        ),
         tile("Queue", `${total("running")} running`, `${total("waiting")} waiting`),
-        tile("KV memory", bytes(total("kv_used_bytes") + total("kv_cached_bytes")), `of ${bytes(total("kv_total_bytes"))}; ${hits}% of prompt tokens were cached`),
-        tile("Adapter memory", bytes(total("adapter_bytes")), `of ${bytes(adapter_memory)}; ${total("resident")} loaded; process ${bytes(process_memory)}`),
+        tile(
+          "KV memory",
+          kvUsed,
+          `of ${bytes(total("kv_total_bytes"))}; ${hits}% of prompt tokens were cached`,
+        ),
+        tile(
+          "Adapter memory",
+          bytes(total("adapter_bytes")),
+          `of ${bytes(adapter_memory)}; ${loaded}`,
+        ),
       ),
-      h(".columns", chart("Tokens a second", samples, "rate"), chart("Sequences", samples, "running", "waiting")),
+      h(
+        ".columns",
+        chart("Tokens a second", samples, "rate"),
+        chart("Sequences", samples, "running", "waiting"),
+      ),
       bases.map(describe),
     );
   }
-  async function poll() {
-    if (signal.aborted) return;
-    problem.textContent = await get("admin/status").then(draw).then(() => "", (error) => error.message);
-    setTimeout(poll, 1000);
-  }
   draw(status);
-  setTimeout(poll, 1000);
-  return [h("h1", "Live"), problem, body];
+  return [heading("Live"), polled(body, { path: "admin/status", signal, draw })];
 }

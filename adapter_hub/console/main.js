@@ -1,69 +1,124 @@
-import { get, rememberKey } from "./api.js";
-import { addAdapter, catalog } from "./catalog.js";
+import { addAdapter } from "./add.js";
+import { get, unlock } from "./api.js";
+import { catalog } from "./catalog.js";
 import { compare } from "./compare.js";
-import { action, empty, field, fill, form, h } from "./dom.js";
+import { action, focusHeading, form, showFailure } from "./controls.js";
+import { empty, field, fill, h, heading } from "./dom.js";
 import { evaluations } from "./evaluations.js";
+import { droppedFiles } from "./files.js";
 import { live } from "./live.js";
+import { newRun } from "./new-run.js";
 
 const views = { catalog, compare, evaluations, live };
 const main = document.getElementById("view");
 let visit = new AbortController();
 
+function address() {
+  const [, wanted, item] = location.hash.match(/^#?([^/]*)\/?(.*)$/);
+  const decoded = new URLSearchParams(`item=${item.replaceAll("+", "%2B")}`).get("item"); // never throws
+  return { section: Object.hasOwn(views, wanted) ? wanted : "catalog", item: decoded };
+}
+
+/** The focus goes back to the same control, if there still is just one like it. */
+function redraw(...content) {
+  const identify = (control) =>
+    `${control.tagName} ${control.href || control.name || control.ariaLabel || control.textContent}`;
+  const focused = main.contains(document.activeElement) && identify(document.activeElement);
+  fill(main, content).ariaBusy = null;
+  if (!focused) return;
+  const same = [...main.querySelectorAll("a, button, input, select, textarea")].filter(
+    (control) => identify(control) === focused,
+  );
+  if (same.length === 1) same[0].focus({ preventScroll: true });
+  else focusHeading();
+}
+
 function askForKey() {
   const input = h("input", { name: "key", type: "password", required: true, autocomplete: "off" });
-  const unlock = form(field("Admin key", input), h("button.primary", "Unlock"), async () => {
-    rememberKey(input.value);
-    await get("admin/status");
+  async function submit() {
+    await unlock(input.value.trim());
     await show();
-  });
-  fill(main, empty("This hub needs its admin key", h("p", "It is kept in this tab only."), unlock));
+  }
+  const fields = form(field("Admin key", input), [h("button.primary", "Unlock")], submit);
+  redraw(
+    heading("Locked"),
+    empty("This hub needs its admin key", h("p", "It is kept in this tab only."), fields),
+  );
   input.focus();
 }
 
-/** A view gets the item in the address, a way to redraw, and a signal that ends with the visit. */
+function showProblem(error, section, signal) {
+  if (error.status === 503) {
+    setTimeout(() => signal.aborted || show(), 1500);
+    return redraw(
+      heading("Starting"),
+      empty("Loading the base", h("p", "This page opens when the hub is ready.")),
+    );
+  }
+  const next =
+    error.status === 404
+      ? h("a", { href: `#${section}` }, "Back to the list")
+      : action("Try again", show);
+  redraw(
+    heading("That did not work"),
+    h(".card.empty", h("p", { role: "alert" }, error.message), next),
+  );
+}
+
+/** A view gets the item in the address, the hub's status, and a signal that ends with the visit. */
 async function show() {
   visit.abort();
-  const { signal } = (visit = new AbortController());
-  const [wanted, item] = location.hash.slice(1).split("/");
-  const section = Object.hasOwn(views, wanted) ? wanted : "catalog";
-  for (const tab of document.querySelectorAll(".top nav a")) tab.ariaCurrent = tab.hash === `#${section}` ? "page" : null;
-  const focused = main.contains(document.activeElement) ? document.activeElement : null;
+  visit = new AbortController();
+  const [{ signal }, { section, item }] = [visit, address()];
+  for (const tab of document.querySelectorAll(".top nav a"))
+    tab.ariaCurrent = tab.hash === `#${section}` ? "page" : null;
+  main.ariaBusy = "true";
   try {
-    const status = await get("admin/status");
-    document.getElementById("base").textContent = status.bases.map((base) => `${base.name} on ${base.device}`).join(", ");
-    const content = await views[section]({ item: item && decodeURIComponent(item), refresh: show, signal, status });
-    if (signal.aborted) return;
-    fill(main, content);
-    // Redrawing must not throw a keyboard user back to the top of the page.
-    const controls = [...main.querySelectorAll("a, button")];
-    if (focused) (controls.find((control) => control.textContent === focused.textContent) ?? controls[0])?.focus({ preventScroll: true });
+    const status = await get("admin/status", signal);
+    document.getElementById("base").textContent = status.bases
+      .map((base) => `${base.name} on ${base.device}`)
+      .join(", ");
+    const content = await views[section]({ item, signal, status });
+    if (!signal.aborted) redraw(content);
   } catch (error) {
     if (signal.aborted) return;
-    if (error.status === 401) return askForKey();
-    const loading = error.status === 503;
-    const home = error.status === 404 && h("a", { href: `#${section}` }, "Back to the list");
-    fill(main, empty(loading ? "Loading the base" : "That did not work", h("p", { role: "alert" }, error.message), home || action("Try again", show)));
-    if (loading) setTimeout(() => signal.aborted || show(), 1500);
+    if (error.status === 401) askForKey();
+    else showProblem(error, section, signal);
   }
 }
 
+async function takeDrop(transfer) {
+  const files = await droppedFiles(transfer);
+  if (!document.querySelector("dialog[open]"))
+    await (address().section === "evaluations" ? newRun : addAdapter)();
+  const box = document.querySelector("dialog[open]:not(:has([aria-disabled])) .drop");
+  if (!box) throw new Error("Finish or cancel what is open, and drop it again.");
+  box.receive(files);
+}
+
 function setTheme(theme) {
-  if (theme) localStorage.setItem("theme", (document.documentElement.dataset.theme = theme));
+  if (theme) {
+    document.documentElement.dataset.theme = theme;
+    localStorage.setItem("theme", theme);
+  }
   const dark = theme ? theme === "dark" : matchMedia("(prefers-color-scheme: dark)").matches;
-  Object.assign(document.getElementById("theme"), { textContent: dark ? "Light" : "Dark", onclick: () => setTheme(dark ? "light" : "dark") });
+  Object.assign(document.getElementById("theme"), {
+    textContent: dark ? "Light" : "Dark",
+    onclick: () => setTheme(dark ? "light" : "dark"),
+  });
 }
 
 addEventListener("dragover", (event) => {
-  if (!event.dataTransfer.types.includes("Files") || event.target.type === "file") return;
+  if (!event.dataTransfer.types.includes("Files")) return;
   event.preventDefault();
   document.body.classList.add("dragging");
 });
 addEventListener("dragleave", () => document.body.classList.remove("dragging"));
 addEventListener("drop", (event) => {
   document.body.classList.remove("dragging");
-  if (!event.dataTransfer.files.length || event.target.type === "file") return;
+  if (!event.dataTransfer.types.includes("Files")) return;
   event.preventDefault();
-  addAdapter(show, event.dataTransfer.files);
+  takeDrop(event.dataTransfer).catch(showFailure);
 });
 addEventListener("hashchange", show);
 setTheme(localStorage.getItem("theme"));

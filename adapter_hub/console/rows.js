@@ -1,0 +1,94 @@
+// A run's rows. One query serves the list and the downloads, so they cannot differ.
+
+import { download, get, runPath } from "./api.js";
+import { action } from "./controls.js";
+import { diff } from "./diff.js";
+import { badge, field, fill, h, select } from "./dom.js";
+import { fixed, lowestLoss } from "./scores.js";
+
+const SHOWN = 100;
+const CHANGES = [["any", "better or worse"], "better", "worse", ["", "all rows"]];
+
+function rowView(row) {
+  const pane = (title, content) => h(".stack", h("h3", title), h("pre", content));
+  const isPaired = row.baseline_loss !== null && row.model !== row.baseline;
+  const hasBoth = isPaired && row.output !== null;
+  const [before, after] = hasBoth ? diff(row.baseline_output, row.output) : [null, row.output];
+  const loss = `${isPaired ? `${fixed(row.baseline_loss)} → ` : ""}${fixed(row.loss)}`;
+  const earlier = row.messages.length > 1 ? ` (the last of ${row.messages.length} turns)` : "";
+  return h(
+    ".stack.changed",
+    h(
+      ".row",
+      row.change && badge(row.change, row.change === "better" ? "good" : "bad"),
+      h("small", `${row.model}, line ${row.line}, loss ${loss}`),
+      row.exact_match && badge("exact", "good"),
+    ),
+    h(
+      ".panes",
+      pane(`Prompt${earlier}`, row.messages.at(-1).content),
+      pane("Expected", row.expected),
+      before !== null && pane(row.baseline, before),
+      after !== null && pane(row.model, after),
+    ),
+  );
+}
+
+/** `view` keeps the filter between redraws. */
+export function rows(run, view) {
+  const others = Object.keys(run.models).filter((name) => name !== run.baseline);
+  const canCompare = run.baseline && others.length > 0;
+  const wanted = [view.model, lowestLoss(run), others[0]].find(
+    (name) => name === "" || others.includes(name),
+  );
+  const model = select("model", [...others, ["", "all models"]], wanted);
+  const changed = select("changed", canCompare ? CHANGES : CHANGES.slice(-1), view.changed);
+  const list = h(".stack");
+
+  function path(more) {
+    const query = {
+      baseline: run.baseline ?? "none",
+      model: model.value,
+      changed: changed.value,
+      ...more,
+    };
+    return runPath(
+      run.id,
+      `/rows?${new URLSearchParams(Object.entries(query).filter(([, value]) => value))}`,
+    );
+  }
+  let loading = new AbortController();
+  async function load() {
+    loading.abort();
+    loading = new AbortController();
+    const { signal } = loading;
+    fill(list, h("p.muted", "Loading…"));
+    try {
+      const { data } = await get(path({ limit: SHOWN + 1 }), signal);
+      const more =
+        data.length > SHOWN &&
+        h("p.muted", `These are the first ${SHOWN}. A download has them all.`);
+      fill(
+        list,
+        data.length ? data.slice(0, SHOWN).map(rowView) : h("p.muted", "No row fits this filter."),
+        more,
+      );
+    } catch (error) {
+      if (!signal.aborted) fill(list, h("p.error", { role: "alert" }, error.message));
+    }
+  }
+  model.onchange = changed.onchange = ({ target }) => {
+    view[target.name] = target.value;
+    load();
+  };
+  load();
+  const save = (format) => {
+    const name = [run.id, model.value, changed.value].filter(Boolean).join("-");
+    return download(path({ format }), `${name}.${format}`);
+  };
+  const downloads = ["csv", "jsonl"].map((format) =>
+    action(format.toUpperCase(), () => save(format)),
+  );
+  const filter = h(".row.bottom", field("Model", model), field("Change", changed), downloads);
+  return h("section.card", h(".row.apart.bottom", h("h2", "Rows"), filter), list);
+}
