@@ -1,10 +1,13 @@
 """Compares a hub's log-probabilities with PEFT's own. This process never imports Unsloth, whose patches are global."""
 
+import dataclasses
+import gc
 import tempfile
 from pathlib import Path
 from typing import Any
 
 import torch
+from huggingface_hub import try_to_load_from_cache
 from peft import PeftModel
 from safetensors import safe_open
 from transformers import AutoConfig
@@ -12,9 +15,15 @@ from transformers import AutoConfig
 from adapter_hub.client import Client, Json, adapter_path
 from adapter_hub.errors import BadRequest, HubError
 from adapter_hub.folders.manifest import EMBEDDINGS, HEADS, leaf_of, split_key
-from adapter_hub.model.loading.loader import LoadPlan, load_with_transformers
+from adapter_hub.folders.precision import original_of
+from adapter_hub.model.loading.loader import LoadPlan, free_memory, load_with_transformers
+from adapter_hub.settings import GIB
 
 _NEW_TOKENS = 24
+
+
+class NotMeasured(Exception):
+    """Why the unquantized base was left out. The comparison on the served one stands."""
 
 
 def tolerance(base: Json) -> float:
@@ -33,10 +42,12 @@ def _saved_table_rows(folder: Path) -> int | None:
     return None
 
 
-def _reference_model(base: Json, source: str, device: str, folder: Path) -> Any:
-    plan = LoadPlan(source, "transformers", torch.device(device), getattr(torch, base["dtype"]), base["quant"])
-    stored_quantized = hasattr(AutoConfig.from_pretrained(source), "quantization_config")
-    model = load_with_transformers(plan, base["quant"] == "nf4" and not stored_quantized)
+def _is_stored_quantized(source: str) -> bool:
+    return hasattr(AutoConfig.from_pretrained(source), "quantization_config")
+
+
+def _reference_model(plan: LoadPlan, folder: Path) -> Any:
+    model = load_with_transformers(plan, plan.quant == "nf4" and not _is_stored_quantized(plan.name))
     for module in model.modules():
         if hasattr(module, "support_avx512bf16_for_cpu"):
             module.support_avx512bf16_for_cpu = False  # its repacking would make DoRA silently wrong
@@ -45,7 +56,31 @@ def _reference_model(base: Json, source: str, device: str, folder: Path) -> Any:
     return PeftModel.from_pretrained(model, folder).eval()
 
 
-def verify(client: Client, name: str, text: str, source: str | None, device: str | None) -> Json:
+def _logprobs(model: Any, ids: torch.Tensor) -> torch.Tensor:
+    """Of each token after the first.  ids: [1, tokens]."""
+    logits = model(input_ids=ids).logits[0, :-1].float()
+    return logits.log_softmax(-1).gather(1, ids[0, 1:, None])[:, 0].cpu()
+
+
+def _unquantized_plan(plan: LoadPlan, named: str | None, parameters: int) -> LoadPlan:
+    """Raises NotMeasured rather than start a download that nobody asked for, or run out of memory."""
+    source = named or plan.name
+    if _is_stored_quantized(source):
+        original = original_of(source)
+        if not original or not isinstance(try_to_load_from_cache(original, "config.json"), str):
+            raise NotMeasured(f"{source} is stored quantized. Give: --unquantized {original or 'THE_16_BIT_ORIGINAL'}")
+        source = original
+    gc.collect()
+    needed, free = parameters * plan.dtype.itemsize, free_memory(plan.device)
+    if needed > free:
+        cure = "Free some memory." if plan.device.type == "cpu" else "Give: --device cpu"
+        raise NotMeasured(f"it needs {needed / GIB:.1f} GiB on {plan.device}, and {free / GIB:.1f} GiB is free. {cure}")
+    return dataclasses.replace(plan, name=source, quant="none")
+
+
+def verify(
+    client: Client, name: str, text: str, source: str | None, device: str | None, unquantized: str | None = None
+) -> Json:
     record = client.get(adapter_path(name))
     if not record["versions"]:
         raise BadRequest(f"{name} is the base. Name an adapter.")
@@ -64,17 +99,22 @@ def verify(client: Client, name: str, text: str, source: str | None, device: str
 
     device = device or ("cuda" if torch.cuda.is_available() else "cpu")
     ids = torch.tensor([prompt + [token["id"] for token in written]], device=device)
-
-    def logprobs() -> torch.Tensor:
-        logits = reference(input_ids=ids).logits[0, :-1].float()
-        return logits.log_softmax(-1).gather(1, ids[0, 1:, None])[:, 0].cpu()
-
+    plan = LoadPlan(source or base["source"], "transformers", ids.device, getattr(torch, base["dtype"]), base["quant"])
     with tempfile.TemporaryDirectory() as folder, torch.no_grad():
         client.export(model, Path(folder))
-        reference = _reference_model(base, source or base["source"], device, Path(folder))
-        difference = (served - logprobs()).abs()
+        reference = _reference_model(plan, Path(folder))
+        difference = (served - _logprobs(reference, ids)).abs()
         with reference.disable_adapter():
-            from_base = (served - logprobs()).abs().max().item()
+            from_base = (served - _logprobs(reference, ids)).abs().max().item()
+        parameters = reference.num_parameters()
+        del reference
+        from_unquantized, why_not = difference, None
+        if plan.quant != "none" or unquantized:
+            try:
+                reference = _reference_model(_unquantized_plan(plan, unquantized, parameters), Path(folder))
+                from_unquantized = (served - _logprobs(reference, ids)).abs()
+            except (NotMeasured, OSError, torch.OutOfMemoryError) as error:
+                why_not = " ".join(str(error).split())
     largest = difference.max().item()
     return {
         "model": model,
@@ -83,6 +123,10 @@ def verify(client: Client, name: str, text: str, source: str | None, device: str
         "prefill_difference": difference[: len(prompt)].max().item(),
         "decode_difference": difference[len(prompt) :].max().item(),
         "difference_from_base": from_base,
+        "precision": base["precision"],
+        "difference_from_unquantized": None if why_not else from_unquantized.max().item(),
+        "mean_difference_from_unquantized": None if why_not else from_unquantized.mean().item(),
+        "unquantized_not_measured": why_not,
         "tolerance": tolerance(base),
         "ok": largest <= tolerance(base) and (largest <= from_base or from_base <= 1e-3),
     }

@@ -18,7 +18,7 @@ if TYPE_CHECKING:
 def _explain(staged: "Staged", renderer: "Renderer") -> dict[str, Any]:
     import msgspec
 
-    from adapter_hub.folders.search import is_format_file
+    from adapter_hub.folders.files import is_format_file
     from adapter_hub.text.templates import find_templates
     from adapter_hub.text.traits import find_traits
     from adapter_hub.text.vocabulary import VOCABULARY_FILES, named_tokens_in
@@ -29,6 +29,7 @@ def _explain(staged: "Staged", renderer: "Renderer") -> dict[str, Any]:
     return msgspec.to_builtins(staged.facts) | {
         "digest": staged.digest,
         "step": staged.step,
+        "settings": staged.settings,
         "tokenizer_from": "adapter" if files.keys() & set(VOCABULARY_FILES) else "base",
         "template_from": "adapter" if templates else "base",
         "end_token": named.get("eos_token"),
@@ -70,10 +71,25 @@ def check(
             "template": f"from the {facts['template_from']}",
             "end token": facts["end_token"],
             "think": facts["think"] or "by the base's template",
+            "settings": ", ".join(facts["settings"]),
             "digest": facts["digest"],
         }
         print_facts(weight_facts(facts) | more, facts["warnings"])
     print_facts({}, skipped)
+
+
+def _print_comparison(result: dict[str, Any]) -> None:
+    verdict = "matches" if result["ok"] else "DOES NOT MATCH"
+    out.print(f"{result['model']} {verdict} PEFT on the base as it is served.", style="bold")
+    labels = ("prefill_difference", "decode_difference", "tolerance", "difference_from_base")
+    facts = {"precision": result["precision"], "tokens": result["tokens"]}
+    facts |= {label.replace("_", " "): f"{result[label]:.2g}" for label in labels}
+    if why_not := result["unquantized_not_measured"]:
+        facts["from PEFT unquantized"] = f"not measured: {why_not}"
+    else:
+        largest, mean = result["difference_from_unquantized"], result["mean_difference_from_unquantized"]
+        facts["from PEFT unquantized"] = f"{largest:.2g} at most, {mean:.2g} on average"
+    print_facts(facts)
 
 
 def verify(
@@ -81,6 +97,9 @@ def verify(
     prompt: Annotated[str, typer.Option(help="The user's message.")] = "Explain, in one sentence, what you do.",
     base: Annotated[str | None, typer.Option(help="The base's id or folder here. Default: the hub's.")] = None,
     device: Annotated[str | None, typer.Option(help="Where PEFT's copy of the base goes, such as cpu.")] = None,
+    unquantized: Annotated[
+        str | None, typer.Option(help="The 16-bit original of a base that is stored quantized. It is downloaded.")
+    ] = None,
     url: Url = DEFAULT_URL,
     key: Key = None,
     as_json: AsJson = False,
@@ -95,14 +114,10 @@ def verify(
     quiet_libraries()
     from adapter_hub.verify import verify as compare
 
-    result = compare(client, name, prompt, base, device)
+    result = compare(client, name, prompt, base, device, unquantized)
     if as_json:
         print_json(result)
     else:
-        out.print(f"{result['model']} {'matches' if result['ok'] else 'DOES NOT MATCH'} PEFT.", style="bold")
-        labels = ("prefill_difference", "decode_difference", "tolerance", "difference_from_base")
-        print_facts(
-            {"tokens": result["tokens"]} | {label.replace("_", " "): f"{result[label]:.2g}" for label in labels}
-        )
+        _print_comparison(result)
     if not result["ok"]:
         raise typer.Exit(CHECK_FAILED)

@@ -57,6 +57,14 @@ class ModelSettings(SamplingOptions, kw_only=True, forbid_unknown_fields=True):
             raise BadRequest(f"A setting is not valid: {error}.{hint}") from error
 
 
+class FileFacts(Struct):
+    """Relative to the adapter's folder. A folder's name ends in a slash."""
+
+    used: list[str]
+    irrelevant: list[str]
+    unused: list[str]
+
+
 class WeightFacts(Struct, kw_only=True):
     """What can be said of an adapter without a base."""
 
@@ -69,6 +77,10 @@ class WeightFacts(Struct, kw_only=True):
     modules: list[str]
     features: list[str]
     warnings: list[str]
+    # Reports stored before these were added lack them.
+    trained_precision: str | None = None  # of the base: `unquantized`, `nf4` or another method
+    trained_precision_from: str | None = None
+    files: FileFacts | None = None
 
 
 class FormatFacts(Struct, kw_only=True):
@@ -92,3 +104,4 @@ class Report(WeightFacts, kw_only=True):
     base_match: BaseMatch
     format: FormatFacts
     probe: Probe
+    precision: str | None = None  # what the base is served in

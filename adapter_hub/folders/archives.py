@@ -1,6 +1,8 @@
 """Unpacks the files that an adapter needs from a zip or tar, and nothing outside one folder."""
 
 import lzma
+import os
+import re
 import tarfile
 import zipfile
 import zlib
@@ -9,30 +11,59 @@ from pathlib import Path, PurePosixPath
 from typing import IO
 
 from adapter_hub.errors import AdapterRefused, TooLarge
-from adapter_hub.folders.search import is_wanted
+from adapter_hub.folders.absence import explain_names
+from adapter_hub.folders.files import RECORD_FILES, is_wanted
 from adapter_hub.settings import MAX_ARCHIVE_FILES, MIB
 
+SNIFFED_BYTES = 512
 _MAX_RATIO = 100  # weights barely compress, and text by about ten
 _RATIO_FROM = 256 * MIB
 _MAX_TAR_HEADER = MIB
 _BROKEN = (
-    *(zipfile.BadZipFile, tarfile.TarError, zlib.error, lzma.LZMAError),
-    *(EOFError, NotImplementedError, RuntimeError, ValueError, OverflowError),
+    zipfile.BadZipFile,
+    tarfile.TarError,
+    zlib.error,
+    lzma.LZMAError,
+    EOFError,
+    RuntimeError,
+    ValueError,
+    OverflowError,
 )
+_REPACK = "Pack the adapter's folder as a zip or tar"
+_OTHER_FORMATS = {
+    b"GGUF": "a GGUF file. Add the PEFT folder that it was converted from.",
+    b"7z\xbc\xaf": f"a 7z archive. {_REPACK}.",
+    b"Rar!": f"a RAR archive. {_REPACK}.",
+    b"\x28\xb5\x2f\xfd": f"compressed with Zstandard. {_REPACK}.",
+}
+
+
+def is_archive(start: bytes) -> bool:
+    """By a file's first bytes. True too for the packed formats that we know only to refuse."""
+    is_tar = start[257:263] in (b"ustar\0", b"ustar ")
+    return is_tar or start.startswith((b"PK", b"\x1f\x8b", b"BZh", b"\xfd7zXZ", *_OTHER_FORMATS))
 
 
 def place(root: Path, name: str) -> Path:
     """Where a member called `name` goes, with its folder made."""
-    parts = PurePosixPath(name.replace("\\", "/")).parts
-    if not parts or parts[0].startswith("/") or ".." in parts or any(c in name for c in ":\0"):
+    spelled = name.replace("\\", "/")
+    parts = PurePosixPath(spelled.replace(":", "_") if os.name == "nt" else spelled).parts
+    if not parts or re.match(r"([A-Za-z]:)?/", spelled) or ".." in parts or "\0" in name:
         raise AdapterRefused(f"The file name {name[:200]!r} points outside the upload. Use relative names.")
     path = root.joinpath(*parts)
     try:
-        if len(parts) > 16 or any(len(part.encode()) > 255 for part in parts) or path.exists():
+        if len(parts) > 16 or any(len(part.encode()) > 255 for part in parts):
+            raise AdapterRefused(f"The file name {name[:200]!r} is too long, or too many folders deep. Shorten it.")
+        if path.exists():
             raise FileExistsError
         path.parent.mkdir(parents=True, exist_ok=True)
-    except (FileExistsError, NotADirectoryError, UnicodeEncodeError):
-        raise AdapterRefused(f"The file name {name[:200]!r} is too long, or appears twice in the upload.") from None
+    except UnicodeEncodeError:
+        raise AdapterRefused(f"The file name {name[:200]!r} is not UTF-8. Rename the file.") from None
+    except (FileExistsError, NotADirectoryError):
+        raise AdapterRefused(
+            f"The file name {name[:200]!r} appears twice. Add one archive or folder at a time, and keep "
+            "the folders in its files' names."
+        ) from None
     return path
 
 
@@ -46,16 +77,25 @@ class _BoundedTarInfo(tarfile.TarInfo):
 def _members(archive: Path) -> Iterator[tuple[str, int, IO[bytes] | None]]:
     """Each file's name, size and content. A link has no content."""
     with archive.open("rb") as file:
-        magic = file.read(4)
-    if magic == b"GGUF":
-        raise AdapterRefused("This is a GGUF file. Register the PEFT folder that it was converted from.")
-    if magic.startswith(b"PK"):
+        start = file.read(SNIFFED_BYTES)
+    if other := next((what for magic, what in _OTHER_FORMATS.items() if start.startswith(magic)), None):
+        raise AdapterRefused(f"{archive.name} is {other}")
+    if start.startswith(b"PK"):
         with zipfile.ZipFile(archive) as zipped:
             for entry in zipped.infolist():
+                if entry.flag_bits & 1:
+                    raise AdapterRefused(f"{archive.name} is encrypted. Pack it again without a password.")
                 if not entry.filename.endswith(("/", "\\")):
                     is_link = entry.external_attr >> 28 == 0xA
                     yield entry.filename, entry.file_size, None if is_link else zipped.open(entry)
         return
+    if not is_archive(start):
+        what = explain_names([archive.name])
+        raise AdapterRefused(
+            f"{archive.name} holds {what}"
+            if what
+            else f"{archive.name} is {'not a zip or tar archive' if start else 'empty'}. {_REPACK}, or add the folder."
+        )
     with tarfile.open(archive, tarinfo=_BoundedTarInfo) as tarred:
         for member in tarred:
             name = member.name.removeprefix("./") + "/." * member.isdir()
@@ -79,15 +119,20 @@ def unpack(archive: Path, root: Path, limit: int) -> None:
                 continue
             path = place(root, name)
             with path.open("wb") as file:  # other files stay empty: their names explain what this is instead
-                if not is_wanted(path):
+                if not is_wanted(path) or (content is None and path.name in RECORD_FILES):
                     continue
                 if content is None:
                     raise AdapterRefused(f"{name} is a link. Pack the file itself (tar -h, or zip without -y).")
                 while block := content.read(MIB):
                     file.write(block)
+    except NotImplementedError as error:
+        raise AdapterRefused(
+            f"{archive.name} uses a kind of compression that the hub cannot read. Pack it as a tar, or add the folder."
+        ) from error
     except (*_BROKEN, OSError) as error:
         if isinstance(error, OSError) and error.errno not in (None, 22):  # 22: a seek to a corrupt offset
             raise
         raise AdapterRefused(
-            f"The file is not a whole, unencrypted zip or tar archive ({str(error).splitlines()[:1]}). Pack it again."
+            f"{archive.name} is not a whole zip or tar archive: it is cut short or damaged. "
+            "If it is still being copied, wait; otherwise pack or download it again."
         ) from error

@@ -12,26 +12,67 @@ Rank = Annotated[int, msgspec.Meta(ge=1, le=1 << 20)]
 Alpha = Annotated[float, msgspec.Meta(ge=-1e9, le=1e9)]
 TokenIds = list[Annotated[int, msgspec.Meta(ge=0, lt=1 << 20)]]
 
-_MERGE = "Merge it into its base with PEFT, and serve the result as --base."
-_REFUSED = {
-    "alora_invocation_tokens": "aLoRA",
-    "use_qalora": "QALoRA",
-    "layer_replication": "layer_replication",
-    "target_parameters": "target_parameters (LoRA on raw parameters, such as fused experts)",
-    "use_bdlora": "BD-LoRA",
-    "arrow_config": "Arrow routing",
-    "kasa_config": "KaSA",
-    "monteclora_config": "MonteCLoRA",
-    "megatron_config": "Megatron's parallel layers",
-    "loftq_config": "LoftQ",
+MERGE = "Merge it into its base with PEFT's merge_and_unload, and serve the result as --base."
+_CANNOT_MERGE = "PEFT cannot merge it either: serve it with PEFT itself, or train again with plain LoRA."
+_CONVERT = (
+    "Convert it to plain LoRA with save_pretrained(..., path_initial_model_for_weight_conversion=...), "
+    f"which needs the adapter as it was before training. Or: {MERGE}"
+)
+_UNMERGEABLE_TYPES = (
+    "PROMPT_TUNING",
+    "MULTITASK_PROMPT_TUNING",
+    "P_TUNING",
+    "PREFIX_TUNING",
+    "ADAPTION_PROMPT",
+    "CARTRIDGE",
+    "CPT",
+    "POLY",
+    "XLORA",
+)
+# Each option's name in words, and the cure. labels.py and plain_lora.py first take out those that they can.
+REFUSED_OPTIONS = {
+    "alora_invocation_tokens": ("aLoRA", _CANNOT_MERGE),
+    "use_qalora": ("QALoRA", _CANNOT_MERGE),
+    "layer_replication": ("layer_replication", _CANNOT_MERGE),
+    "arrow_config": ("Arrow routing", "Add each of the adapters that it routes between."),
+    "target_parameters": ("target_parameters (LoRA on raw parameters, such as fused experts)", MERGE),
+    "use_bdlora": ("BD-LoRA", MERGE),
+    "kasa_config": ("KaSA", MERGE),
 }
-_PLAIN_INITS = (True, False, "gaussian", "eva", "orthogonal")
-_ALTERING_INITS = {"pissa": "PiSSA", "olora": "OLoRA", "corda": "CorDA", "loftq": "LoftQ", "lora_ga": "LoRA-GA"}
-_HARMLESS = {
-    *("auto_mapping", "peft_version", "revision", "inference_mode", "lora_dropout", "fan_in_fan_out"),
-    *("exclude_modules", "layers_pattern", "megatron_core", "qalora_group_size", "runtime_config"),
-    *("eva_config", "corda_config", "astra_config", "lora_ga_config", "velora_config", "unsloth_fixed"),
+# These leave the base's weights alone.
+_PLAIN_INITS = ("true", "false", "gaussian", "eva", "orthogonal", "mica", "nora")
+_ALTERING_INITS = {
+    "pissa": ("PiSSA", _CONVERT),
+    "olora": ("OLoRA", _CONVERT),
+    "corda": ("CorDA", _CONVERT),
+    "astra": ("Astra", _CONVERT),
+    "lora_ga": ("LoRA-GA", _CONVERT),
+    "loftq": ("LoftQ", MERGE),
 }
+# They only say where LoRA went, which the tensors show, or how it was initialised and trained.
+HARMLESS_OPTIONS = {
+    "auto_mapping",
+    "peft_version",
+    "revision",
+    "inference_mode",
+    "lora_dropout",
+    "fan_in_fan_out",
+    "exclude_modules",
+    "layers_pattern",
+    "megatron_config",
+    "megatron_core",
+    "qalora_group_size",
+    "runtime_config",
+    "loftq_config",
+    "eva_config",
+    "corda_config",
+    "astra_config",
+    "lora_ga_config",
+    "velora_config",
+    "monteclora_config",
+    "unsloth_fixed",
+}
+_PATTERN_ERRORS = (regex.error, TimeoutError, RecursionError, OverflowError)
 _PATTERN_SECONDS = 0.25
 
 
@@ -66,11 +107,9 @@ def _first_match(patterns: dict[str, Any], paths: tuple[str, ...], default: Any)
         try:
             if regex.fullmatch(r"[\w.]+", pattern) and not any(pattern.rpartition(".")[2] in p for p in paths):
                 continue  # a plain name that cannot match; some configs list one for every module
-            if regex.search(r"\{\s*\d", pattern) and (len(pattern) > 500 or _repeats(pattern) > 10_000):
-                raise regex.error("it repeats too often")
-            if any(regex.match(rf"(.*\.)?({pattern})$", path, timeout=_PATTERN_SECONDS) for path in paths):
+            if any(_fullmatch(rf"(.*\.)?({pattern})", path) for path in paths):
                 return value
-        except (regex.error, TimeoutError, RecursionError, OverflowError) as error:
+        except _PATTERN_ERRORS as error:
             raise AdapterRefused(
                 f"The pattern {pattern[:80]!r} in adapter_config.json cannot be used ({error}). "
                 "Write the module names out instead."
@@ -78,34 +117,58 @@ def _first_match(patterns: dict[str, Any], paths: tuple[str, ...], default: Any)
     return default
 
 
-def _repeats(pattern: str) -> int:
-    """Counted repeats are unrolled when a pattern is compiled, before any timeout applies."""
-    return math.prod(max(1, int(count)) for count in regex.findall(r"\{\s*(\d+)", pattern))
+def _fullmatch(pattern: str, path: str) -> bool:
+    # Counted repeats are unrolled when a pattern is compiled, before any timeout applies.
+    counts = regex.findall(r"\{\s*(\d+)", pattern)
+    if counts and (len(pattern) > 510 or math.prod(max(1, int(count)) for count in counts) > 10_000):
+        raise regex.error("it repeats too often")
+    return bool(regex.fullmatch(pattern, path, timeout=_PATTERN_SECONDS))
+
+
+def matches_pattern(pattern: str, path: str) -> bool:
+    """A pattern that cannot be used matches nothing."""
+    try:
+        return _fullmatch(pattern, path)
+    except _PATTERN_ERRORS:
+        return False
+
+
+def _check_initialisation(init: bool | str) -> None:
+    if (spelled := str(init).lower().replace("-", "_")) in _PLAIN_INITS:
+        return
+    unknown = (
+        "a method that we do not know",
+        f"If it leaves the base alone, set init_lora_weights to true. Or: {MERGE}",
+    )
+    name, cure = next((entry for key, entry in _ALTERING_INITS.items() if spelled.startswith(key)), unknown)
+    raise AdapterRefused(
+        f"This adapter was initialised with {name} (init_lora_weights={init!r}), so it may only fit an "
+        f"altered base. {cure}"
+    )
 
 
 def parse_config(raw: dict[str, Any]) -> LoraConfig:
     if (kind := raw.get("peft_type") or "LORA") != "LORA":
-        raise AdapterRefused(f"peft_type is {kind!r}, and only 'LORA' can share a base. {_MERGE}")
+        cure = _CANNOT_MERGE if kind in _UNMERGEABLE_TYPES else MERGE
+        raise AdapterRefused(f"peft_type is {kind!r}, and only 'LORA' can share a base. {cure}")
     try:
         config = msgspec.convert({key: value for key, value in raw.items() if value is not None}, LoraConfig)
     except msgspec.ValidationError as error:
         raise AdapterRefused(f"adapter_config.json is not valid: {error}. Mend that field.") from error
     if config.task_type != "CAUSAL_LM":
-        raise AdapterRefused(f"This adapter's task_type is {config.task_type}. Only CAUSAL_LM can be served.")
-    for key, feature in _REFUSED.items():
-        if raw.get(key):
-            raise AdapterRefused(f"This adapter uses {feature}, which plain LoRA would get wrong. {_MERGE}")
-    if config.bias != "none":
-        raise AdapterRefused(f"This adapter has bias={config.bias!r}, so it trained the base's own biases. {_MERGE}")
-    if (init := config.init_lora_weights) not in _PLAIN_INITS:
-        name = next((name for key, name in _ALTERING_INITS.items() if str(init).lower().startswith(key)), init)
         raise AdapterRefused(
-            f"This adapter was initialised with {name} (init_lora_weights={init!r}), so it may only fit an altered "
-            f"base. Convert it with save_pretrained(..., path_initial_model_for_weight_conversion=...). Or: {_MERGE}"
+            f"This adapter's task_type is {config.task_type}, and the hub only generates text. "
+            "Serve it with PEFT itself, or train again as CAUSAL_LM."
         )
+    for option, (feature, cure) in REFUSED_OPTIONS.items():
+        if raw.get(option):
+            raise AdapterRefused(f"This adapter uses {feature}, which plain LoRA would get wrong. {cure}")
+    if config.bias != "none":
+        raise AdapterRefused(f"This adapter has bias={config.bias!r}, so it trained the base's own biases. {MERGE}")
+    _check_initialisation(config.init_lora_weights)
     return config
 
 
 def unknown_options(raw: dict[str, Any]) -> list[str]:
-    known = {*LoraConfig.__struct_fields__, *_HARMLESS}
+    known = {*LoraConfig.__struct_fields__, *HARMLESS_OPTIONS}
     return [key for key, value in raw.items() if value and key not in known]

@@ -7,6 +7,7 @@ from adapter_hub.errors import AdapterRefused
 from adapter_hub.folders.manifest import EMBEDDINGS, leaf_of
 from adapter_hub.folders.tensor_file import bits_of, open_buffer, read_header, write_tensors
 
+_FUSE = "Fuse it with mlx_lm.fuse --dequantize, and serve the result as --base."
 _MLX_SUFFIXES = {"lora_a": "lora_A.weight", "lora_b": "lora_B.weight", "m": "lora_magnitude_vector"}
 
 
@@ -15,24 +16,24 @@ def convert_mlx(config: dict[str, Any], source: Path, target: Path) -> dict[str,
     parameters = config.get("lora_parameters")
     scale = parameters.get("scale") if isinstance(parameters, dict) else None
     if config.get("fine_tune_type") == "full":
-        raise AdapterRefused("This is a full MLX fine-tune. Fuse it with mlx_lm.fuse, and serve it as --base.")
+        raise AdapterRefused(f"This is a full MLX fine-tune. {_FUSE}")
     if not isinstance(scale, int | float):
         raise AdapterRefused("This MLX adapter's config has no lora_parameters.scale. Add the one used in training.")
     buffer = open_buffer(source)
-    tensors, ranks, modules = [], set(), set()
+    tensors, ranks, modules = [], {}, set()
     for ref in read_header(buffer):
         path, _, suffix = ref.key.rpartition(".")
         if suffix not in _MLX_SUFFIXES or len(ref.shape) != (1 if suffix == "m" else 2):
-            raise AdapterRefused(f"The MLX tensor {ref.key} is not plain LoRA or DoRA. Fuse it with mlx_lm.fuse.")
+            raise AdapterRefused(f"The MLX tensor {ref.key} is not plain LoRA or DoRA. {_FUSE}")
         if leaf_of(path) in EMBEDDINGS:
-            raise AdapterRefused(f"MLX applies {ref.key} to a tied head too, unlike PEFT. Fuse it with mlx_lm.fuse.")
+            raise AdapterRefused(f"MLX applies {ref.key} to a tied head too, unlike PEFT. {_FUSE}")
         tensors.append((f"base_model.model.{path}.{_MLX_SUFFIXES[suffix]}", ref.dtype, bits_of(buffer, ref).T))
         modules.add(path)
         if suffix == "lora_a":
-            ranks.add(ref.shape[1])
+            ranks[path] = ref.shape[1]
     write_tensors(target, tensors)
-    rank = max(ranks, default=1)
-    return {
+    rank = max(ranks.values(), default=1)
+    converted = {
         "peft_type": "LORA",
         "task_type": "CAUSAL_LM",
         "base_model_name_or_path": config.get("model"),
@@ -41,6 +42,12 @@ def convert_mlx(config: dict[str, Any], source: Path, target: Path) -> dict[str,
         "use_dora": config.get("fine_tune_type") == "dora" or bool(config.get("use_dora")),
         "target_modules": sorted(modules),
     }
+    if isinstance(own_scales := config.get("unsloth_mlx_lora_module_scales"), dict):
+        scales = {path: own_scales.get(path, scale) for path in ranks}
+        if not all(isinstance(value, int | float) for value in scales.values()):
+            raise AdapterRefused("unsloth_mlx_lora_module_scales must hold a number for each module. Mend it.")
+        converted |= {"rank_pattern": ranks, "alpha_pattern": {path: scales[path] * ranks[path] for path in ranks}}
+    return converted
 
 
 def convert_pickle(source: Path, target: Path) -> None:

@@ -2,10 +2,12 @@
 
 import json
 from pathlib import Path
+from typing import Any
 
-from adapter_hub.core.adapters import BaseInfo, module_stem
-from adapter_hub.folders.manifest import read_manifest, split_key
-from adapter_hub.folders.search import CONFIG, WEIGHTS
+from adapter_hub.core.adapters import BaseInfo, Manifest, module_stem
+from adapter_hub.folders.files import CONFIG, WEIGHTS
+from adapter_hub.folders.labels import is_targeted
+from adapter_hub.folders.manifest import EMBEDDINGS, HEADS, leaf_of, read_manifest, split_key
 from adapter_hub.folders.tensor_file import bits_of, read_header, write_tensors
 
 _SUFFIXES = {
@@ -28,6 +30,23 @@ def _plain_key(key: str, base: BaseInfo) -> str:
     return f"base_model.model.{base.modules[stem].path}.{suffix}"
 
 
+def _mended_options(config: dict[str, Any], manifest: Manifest, base: BaseInfo) -> dict[str, Any]:
+    """PEFT goes by the config where the hub goes by the tensors, so the config must say what they do."""
+    loras = {base.modules[stem].path: module for stem, module in manifest.modules.items() if module.rank}
+    mended: dict[str, Any] = {
+        option: True
+        for option, role in (("use_dora", "magnitude"), ("lora_bias", "bias"))
+        if not config.get(option) and any(role in module.tensors for module in loras.values())
+    }
+    if not all(is_targeted(config, (path,)) for path in loras):
+        mended["target_modules"] = sorted(loras)
+        mended |= dict.fromkeys(("exclude_modules", "layers_to_transform", "layers_pattern"))
+    copied = config.get("modules_to_save") or []
+    if (tables := [name for name in copied if leaf_of(name) in EMBEDDINGS + HEADS]) != copied:
+        mended["modules_to_save"] = tables or None
+    return mended
+
+
 def export(files: dict[str, bytes], base: BaseInfo | None, target: Path) -> None:
     """Files stay byte for byte as they were stored, unless PEFT would skip some of their tensors."""
     for name, content in files.items():
@@ -40,15 +59,5 @@ def export(files: dict[str, bytes], base: BaseInfo | None, target: Path) -> None
     keys = {_plain_key(ref.key, base): ref for ref in refs}
     if any(key != ref.key for key, ref in keys.items()):
         write_tensors(target / WEIGHTS, [(key, ref.dtype, bits_of(buffer, ref)) for key, ref in keys.items()])
-
-    loras = {base.modules[stem].path: m for stem, m in read_manifest(config, buffer).modules.items() if m.rank}
-    targets = config.get("target_modules") or []
-    mended: dict[str, object] = {
-        option: True
-        for option, role in (("use_dora", "magnitude"), ("lora_bias", "bias"))
-        if not config.get(option) and any(role in module.tensors for module in loras.values())
-    }
-    if isinstance(targets, list) and not all(f".{path}".endswith(tuple(f".{t}" for t in targets)) for path in loras):
-        mended |= {"target_modules": sorted(loras), "layers_to_transform": None, "layers_pattern": None}
-    if mended:
+    if mended := _mended_options(config, read_manifest(config, buffer), base):
         (target / CONFIG).write_text(json.dumps(config | mended, indent=2))

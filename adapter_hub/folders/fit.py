@@ -1,5 +1,6 @@
 """Whether an adapter fits a base: by its tensors first, and by the base's name only as a hint."""
 
+import difflib
 import re
 
 from msgspec import Struct
@@ -74,6 +75,27 @@ def misfit(layout: Layout, base: BaseInfo) -> str | None:
         if added and max(added) >= rows + len(added):
             return f"it trains token {max(added)}, and the embeddings before that were not saved"
     return None
+
+
+def explain_misfit(name: str, layout: Layout, trained_on: str | None, base: BaseInfo) -> str:
+    """Sends the user to another base only if the adapter names another."""
+    cause = misfit(layout, base)
+    if compare_names(trained_on, base.name) not in ("same", "family"):
+        return (
+            f"{name} was trained on {trained_on or 'a base that it does not name'}, and this hub serves {base.name}: "
+            f"{cause}. Start a hub for it with: adapter-hub serve --base {trained_on or 'ITS_BASE'}"
+        )
+    cure = "Merge it with the code that trained it, and serve the result as --base."
+    if unknown := next((stem for stem in layout if stem not in base.modules), None):
+        nearest = difflib.get_close_matches(unknown, base.modules, n=1, cutoff=0)[0]
+        cure = (
+            f"If its tensors are only named differently, rename them after the base's modules, such as "
+            f"{base.modules[nearest].path}. If they are for a vision tower and you send only text, take them out. "
+            f"Otherwise: {cure}"
+        )
+    else:
+        cure = f"It may be sharded, pooled by QALoRA, or trained on an altered copy. {cure}"
+    return f"{name} names this hub's base, {base.name}, but does not fit it: {cause}. {cure}"
 
 
 def untouched_layers(layout: Layout, base: BaseInfo) -> int:

@@ -2,20 +2,25 @@
 
 import json
 import shutil
-from collections.abc import Callable
-from dataclasses import dataclass
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
 from blake3 import blake3
 
 from adapter_hub.core.models import WeightFacts
-from adapter_hub.folders import search
+from adapter_hub.folders import files
+from adapter_hub.folders.checkpoints import Candidate
 from adapter_hub.folders.convert import convert_mlx, convert_pickle
+from adapter_hub.folders.files import CONFIG, WEIGHTS
 from adapter_hub.folders.fit import Layout, layout_of
+from adapter_hub.folders.inventory import take_inventory
+from adapter_hub.folders.labels import contradictions, drop_idle_options
 from adapter_hub.folders.manifest import examine, read_manifest
-from adapter_hub.folders.search import CONFIG, WEIGHTS, Candidate
-from adapter_hub.folders.tensor_file import open_buffer
+from adapter_hub.folders.plain_lora import rewrite_as_plain_lora
+from adapter_hub.folders.tensor_file import open_buffer, read_header
+from adapter_hub.folders.trainers import read_training
 
 _COPIED_AS_IS = ("tokenizer.model",)
 _LARGE_TEXT = ("tokenizer.json", "vocab.json", "merges.txt")  # not worth parsing only to write them out again
@@ -23,6 +28,11 @@ _LARGE_TEXT = ("tokenizer.json", "vocab.json", "merges.txt")  # not worth parsin
 
 def hash_file(path: Path) -> str:
     return blake3().update_mmap(path).hexdigest()
+
+
+def digest_of(blobs: Mapping[str, str]) -> str:
+    """A version's digest, from its files' digests by name."""
+    return blake3("".join(f"{blobs[name]}  {name}\n" for name in sorted(blobs)).encode()).hexdigest()
 
 
 @dataclass(frozen=True)
@@ -33,6 +43,7 @@ class Staged:
     layout: Layout
     facts: WeightFacts
     step: int | None
+    settings: dict[str, Any] = field(default_factory=dict)  # those that the folder was saved with
 
 
 def _write_json(path: Path, value: dict[str, Any], sort: bool = False) -> None:
@@ -41,43 +52,58 @@ def _write_json(path: Path, value: dict[str, Any], sort: bool = False) -> None:
     path.write_bytes(json.dumps(ordered, indent=2, ensure_ascii=False).encode() + b"\n")
 
 
-def _copy_format_files(candidate: Candidate, target: Path, permit: Callable[[Path], object]) -> None:
-    files = search.format_files_in(candidate.folder)
-    inherited = search.format_files_in(candidate.run) if candidate.run else {}
-    if files.keys() & {"tokenizer_config.json", "tokenizer.json"}:
-        inherited = {name: path for name, path in inherited.items() if name == "decision_config.json"}
-    for name, path in (inherited | files).items():
-        (target / name).parent.mkdir(exist_ok=True)
-        permit(path)
-        if name in _COPIED_AS_IS:
-            search.refuse_lfs_pointer(path)
-            shutil.copyfile(path, target / name)
-        elif name.endswith(".json") and name not in _LARGE_TEXT:
-            _write_json(target / name, search.read_json(path))
-        else:
-            (target / name).write_bytes(search.read_text(path).replace("\r\n", "\n").encode())
+def _copy_format_file(source: Path, target: Path) -> None:
+    target.parent.mkdir(exist_ok=True)
+    if source.name in _COPIED_AS_IS:
+        files.refuse_lfs_pointer(source)
+        shutil.copyfile(source, target)
+    elif source.suffix == ".json" and source.name not in _LARGE_TEXT:
+        _write_json(target, files.read_json(source))
+    else:
+        target.write_bytes(files.read_text(source).replace("\r\n", "\n").encode())
+
+
+def _copy_weights(config: dict[str, Any], source: Path, target: Path) -> dict[str, Any]:
+    """Writes them as PEFT's safetensors of plain LoRA, and returns the config that goes with that."""
+    if source.name.endswith(files.MLX_WEIGHTS):
+        config = convert_mlx(config, source, target)
+    elif source.name == files.PICKLED_WEIGHTS:
+        convert_pickle(source, target)
+    else:
+        shutil.copyfile(source, target)
+    rewritten = target.with_suffix(".rewritten")
+    if (plain := rewrite_as_plain_lora(config, target, rewritten)) is None:
+        return config
+    rewritten.replace(target)
+    return plain
 
 
 def stage(candidate: Candidate, target: Path, permit: Callable[[Path], object] = lambda _: None) -> Staged:
-    """`permit` sees every file before it is read, and raises for one that must not be."""
+    """`permit` sees every file before it is copied or quoted, and raises for one that must not be."""
     target.mkdir()
     permit(candidate.folder / CONFIG)
-    config, weights = search.read_json(candidate.folder / CONFIG), search.weights_in(candidate.folder)
-    permit(weights)
-    if weights.name == search.MLX_WEIGHTS:
-        config = convert_mlx(config, weights, target / WEIGHTS)
-    elif weights.name == search.PICKLED_WEIGHTS:
-        convert_pickle(weights, target / WEIGHTS)
-    else:
-        shutil.copyfile(weights, target / WEIGHTS)
+    inventory = take_inventory(candidate)
+    for path in inventory.used + [path.parent for path in inventory.irrelevant + inventory.unused]:
+        permit(path)
+    file_warnings = inventory.check()
+
+    saved_config = files.read_json(candidate.folder / CONFIG)
+    config = _copy_weights(saved_config, candidate.weights, target / WEIGHTS)
     buffer = open_buffer(target / WEIGHTS)
+    config, label_warnings = drop_idle_options(config, [ref.key for ref in read_header(buffer)])
     manifest = read_manifest(config, buffer)
     facts = examine(config, manifest, buffer)
+    if isinstance(base := saved_config.get("base_model_name_or_path"), str):
+        facts.trained_on = facts.trained_on or base or None  # Unsloth's MLX saves name it as PEFT does
+    training = read_training(saved_config, facts.trained_on, inventory)
+    facts.trained_precision, facts.trained_precision_from = training.precision, training.precision_from
+    facts.files = inventory.facts()
+    facts.warnings += label_warnings + contradictions(config, manifest) + file_warnings + training.warnings
+
     if isinstance(config.get("target_modules"), list):
         config["target_modules"].sort()  # PEFT writes a set, in a different order each time
     _write_json(target / CONFIG, config, sort=True)
-    _copy_format_files(candidate, target, permit)
-    names = sorted([CONFIG, WEIGHTS, *search.format_files_in(target)])
-    blobs = {name: hash_file(target / name) for name in names}
-    digest = blake3("".join(f"{blob}  {name}\n" for name, blob in blobs.items()).encode()).hexdigest()
-    return Staged(target, digest, blobs, layout_of(manifest), facts, candidate.step)
+    for name, path in inventory.formats.items():
+        _copy_format_file(path, target / name)
+    blobs = {name: hash_file(target / name) for name in sorted([CONFIG, WEIGHTS, *inventory.formats])}
+    return Staged(target, digest_of(blobs), blobs, layout_of(manifest), facts, candidate.step, training.settings)

@@ -7,7 +7,7 @@ from typing import Any
 from adapter_hub.core.adapters import AdaptedModule, Manifest, Role, TensorRef, module_stem
 from adapter_hub.core.models import WeightFacts
 from adapter_hub.errors import AdapterRefused
-from adapter_hub.folders.config import LoraConfig, parse_config, unknown_options
+from adapter_hub.folders.config import MERGE, LoraConfig, parse_config, unknown_options
 from adapter_hub.folders.tensor_file import Buffer, is_finite, is_zero, read_header
 
 EMBEDDINGS = ("embed_tokens", "wte", "word_embeddings", "embed_in", "tok_embeddings", "embeddings")
@@ -39,7 +39,7 @@ def split_key(key: str) -> tuple[str, Role | None]:
     if not match or (role not in ("a", "b", "bias", "magnitude") and leaf_of(match[1]) not in EMBEDDINGS + HEADS):
         raise AdapterRefused(
             f"The tensor {key[:200]} is neither LoRA nor an embedding or head, so it would change the shared base. "
-            "Train without it in modules_to_save, or merge the adapter and serve the result as --base."
+            f"Train without it in modules_to_save. Or: {MERGE}"
         )
     return match[1], role
 
@@ -115,6 +115,11 @@ def _check_module(stem: str, path: str, tensors: dict[Role, TensorRef], config: 
 def examine(raw_config: dict[str, Any], manifest: Manifest, buffer: Buffer) -> WeightFacts:
     """Reads every value, which loading an adapter that has passed this need not do."""
     config, modules = parse_config(raw_config), manifest.modules
+    if config.lora_alpha == 0 and not config.alpha_pattern and any(module.rank for module in modules.values()):
+        raise AdapterRefused(
+            "lora_alpha is 0 in adapter_config.json, which switches the adapter off. verl's model_merger writes "
+            "that, since it does not know the value. Set the one used in training."
+        )
     for ref in (ref for module in modules.values() for ref in module.tensors.values()):
         if not is_finite(buffer, ref):
             raise AdapterRefused(f"The tensor {ref.key} holds NaN or infinity. Use a checkpoint from before that.")
@@ -127,9 +132,6 @@ def examine(raw_config: dict[str, Any], manifest: Manifest, buffer: Buffer) -> W
     ]
     if roles <= {"a", "b"} and all(is_zero(buffer, m.tensors["b"]) or is_zero(buffer, m.tensors["a"]) for m in loras):
         warnings.append("All of lora_B is zero, so this adapter changes nothing. Was it saved before training?")
-    targets = config.target_modules if isinstance(config.target_modules, list) else []
-    if missing := sorted({leaf_of(target) for target in targets} - leaves):
-        warnings.append(f"target_modules names {', '.join(missing)}, for which the file has no tensors.")
     features = {
         "rslora": config.use_rslora,
         "dora": "magnitude" in roles,

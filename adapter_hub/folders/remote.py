@@ -3,72 +3,77 @@
 from pathlib import Path, PurePosixPath
 
 from adapter_hub.errors import AdapterRefused, TooLarge
-from adapter_hub.folders import search
 from adapter_hub.folders.archives import place
-from adapter_hub.settings import MIB
+from adapter_hub.folders.checkpoints import Candidate
+from adapter_hub.folders.files import CONFIG, TRAINER_STATE
+from adapter_hub.folders.inventory import take_inventory
+from adapter_hub.folders.search import Checkpoints, find_adapters
+from adapter_hub.settings import MAX_ARCHIVE_FILES, MIB
 
-_WEIGHTS = (search.WEIGHTS, search.PICKLED_WEIGHTS, search.MLX_WEIGHTS)
-_PLACEHOLDER = "adapter_model.bin"
+_TIMEOUT = 30
 
 
 class Repository:
-    """Mirrors a repository's small files first, so that only the chosen checkpoints' weights are downloaded."""
+    """Mirrors a repository as empty files first, so that only what the chosen checkpoints use is downloaded."""
 
     def __init__(self, repo: str, revision: str | None, root: Path, limit: int) -> None:
         self._repo, self._revision, self._root, self._room = repo, revision, root, limit
-        self._sizes: dict[str, int] = {}
+        self._commit: str | None = None
+        self._pending: dict[Path, int] = {}  # each empty stand-in, and the size of its file
 
-    def fetch(self, subfolder: str, which: search.Checkpoints | None) -> tuple[list[search.Candidate], list[str]]:
-        from huggingface_hub import HfApi
-
-        try:
-            info = HfApi().model_info(self._repo, revision=self._revision, files_metadata=True)
-        except Exception as error:
-            raise self._unreachable(error) from error
-        self._revision = info.sha  # every file from one commit, even if the branch moves meanwhile
-        inside = [file for file in info.siblings or [] if PurePosixPath(file.rfilename).is_relative_to(subfolder)]
-        self._sizes = {file.rfilename: file.size or 0 for file in inside}
-        if not self._sizes:
-            raise AdapterRefused(f"{self._repo} has no files in {subfolder or 'its root'}. Check `subfolder`.")
-        for name in map(PurePosixPath, self._sizes):
-            if name.name in (search.CONFIG, search.TRAINER_STATE):
-                self._download(name)
-            else:  # an empty pickle counts as finished weights until the choice is made
-                stand_in = name.with_name(_PLACEHOLDER) if name.name in _WEIGHTS else name
-                if (name.name in _WEIGHTS or not search.is_wanted(name)) and not (self._root / stand_in).exists():
-                    place(self._root, str(stand_in)).touch()
-        candidates, warnings = search.find_adapters(self._root / subfolder, which)
+    def fetch(self, subfolder: str, which: Checkpoints | None) -> tuple[list[Candidate], list[str]]:
+        self._mirror(PurePosixPath(subfolder))
+        for path in list(self._pending):
+            if path.name in (CONFIG, TRAINER_STATE) and path.is_relative_to(self._root / subfolder):
+                self._download(path)
+        candidates, warnings = find_adapters(self._root, which, subfolder, names_only=True)
         for candidate in candidates:
-            folder = PurePosixPath(candidate.folder.relative_to(self._root).as_posix())
-            (candidate.folder / _PLACEHOLDER).unlink(missing_ok=True)
-            weights = [folder / name for name in _WEIGHTS if str(folder / name) in self._sizes]
-            beside = [folder, folder.parent] if candidate.run else [folder]
-            formats = [
-                name
-                for name in map(PurePosixPath, self._sizes)
-                for home in beside
-                if name.is_relative_to(home) and search.is_format_file(str(name.relative_to(home)))
-            ]
-            for name in weights[:1] + formats:
-                self._download(name)
+            inventory = take_inventory(candidate)
+            inventory.check()  # before a long download, not after
+            for path in inventory.used:
+                self._download(path)
         return candidates, warnings
 
-    def _download(self, name: PurePosixPath) -> None:
+    def _mirror(self, subfolder: PurePosixPath) -> None:
+        from huggingface_hub import HfApi
+
+        from adapter_hub.folders.hugging_face import with_retries
+
+        try:
+            info = with_retries(
+                lambda: HfApi().model_info(self._repo, revision=self._revision, files_metadata=True, timeout=_TIMEOUT)
+            )
+        except Exception as error:
+            raise self._refusal(error) from error
+        self._commit = info.sha  # every file from one commit, even if the branch moves meanwhile
+        self._root.mkdir(exist_ok=True)
+        for file in info.siblings or []:
+            name = PurePosixPath(file.rfilename)
+            if name.is_relative_to(subfolder) or len(name.parts) <= len(subfolder.parts) + 1:
+                if len(self._pending) >= MAX_ARCHIVE_FILES:
+                    raise TooLarge(f"{self._repo} has over {MAX_ARCHIVE_FILES} files. Give the adapter's subfolder.")
+                (path := place(self._root, file.rfilename)).touch()
+                self._pending[path] = file.size or 0
+
+    def _download(self, path: Path) -> None:
         from huggingface_hub import hf_hub_download
 
-        if str(name) not in self._sizes or (self._root / name).exists():
+        if (size := self._pending.pop(path, None)) is None:
             return
-        place(self._root, str(name))
-        self._room -= self._sizes[str(name)]
+        name = path.relative_to(self._root).as_posix()
+        self._room -= size
         if self._room < 0:
-            raise TooLarge(f"{name} ({self._sizes[str(name)] // MIB} MiB) takes the download past --max-upload.")
+            raise TooLarge(
+                f"{name} ({size // MIB} MiB) takes the download past the hub's --max-upload. "
+                "Add fewer checkpoints at a time, or restart the hub with a larger one."
+            )
+        path.unlink()  # or a failed download would pass for a cached one
         try:
-            hf_hub_download(self._repo, str(name), revision=self._revision, local_dir=self._root)
+            hf_hub_download(self._repo, name, revision=self._commit, local_dir=self._root)
         except Exception as error:
-            raise self._unreachable(error) from error
+            raise self._refusal(error) from error
 
-    def _unreachable(self, error: Exception) -> AdapterRefused:
-        return AdapterRefused(
-            f"{self._repo} could not be fetched from Hugging Face ({str(error).partition(chr(10))[0]}). "
-            "Check the name and revision; for a private repository, start the hub with HF_TOKEN set."
-        )
+    def _refusal(self, error: Exception) -> AdapterRefused:
+        from adapter_hub.folders.hugging_face import explain_failure
+
+        return AdapterRefused(explain_failure(error, self._repo, self._revision))

@@ -6,10 +6,12 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from adapter_hub.errors import AdapterRefused, BadRequest, Forbidden
-from adapter_hub.folders import archives, search
+from adapter_hub.folders import archives
+from adapter_hub.folders.checkpoints import Candidate
+from adapter_hub.folders.files import WANTED_FILES
 from adapter_hub.folders.intake import Staged, stage
 from adapter_hub.folders.remote import Repository
-from adapter_hub.folders.search import Candidate, Checkpoints
+from adapter_hub.folders.search import Checkpoints, find_adapters
 from adapter_hub.settings import Settings
 
 _UNREADABLE = (errno.EACCES, errno.EPERM, errno.ENOENT, errno.ENOTDIR, errno.EISDIR, errno.ELOOP, errno.ENAMETOOLONG)
@@ -80,16 +82,16 @@ class Intake:
             return repository.fetch(source.subfolder, source.checkpoints)
         root = source.upload or Path(os.path.expanduser(source.path or ""))
         self._permit(root)
-        if source.path and root.is_file() and root.name in search.WANTED_FILES:
+        if source.path and root.is_file() and root.name in WANTED_FILES:
             root = root.parent
         elif root.is_file():
             archives.unpack(root, unpacked, self._settings.max_upload)
             root = unpacked
-        self._permit(root := root / source.subfolder)
-        if not root.is_dir():
+        elif not root.is_dir():
             raise AdapterRefused(
-                f"There is no folder {root.absolute() if source.path else source.subfolder}. "
-                "Paths are the server's: from another machine upload the adapter, and for Hugging Face use `repo`.",
+                f"There is no folder {root.absolute()} on the hub's machine. From another machine, upload the "
+                "adapter; for Hugging Face, give it as `repo`.",
                 "path",
             )
-        return search.find_adapters(root, source.checkpoints)
+        self._permit(root / source.subfolder)
+        return find_adapters(root, source.checkpoints, source.subfolder)

@@ -9,20 +9,22 @@ import numpy as np
 from adapter_hub.catalog.store import StoredAdapter
 from adapter_hub.core.models import ModelSettings, Probe, Report, SamplingOptions
 from adapter_hub.errors import AdapterMismatch, AdapterRefused, NonFiniteLogits
-from adapter_hub.folders.fit import compare_names, untouched_layers, vocab_sizes
+from adapter_hub.folders.files import CONFIG, WEIGHTS
+from adapter_hub.folders.fit import compare_names, explain_misfit, untouched_layers, vocab_sizes
 from adapter_hub.folders.intake import Staged
-from adapter_hub.folders.search import CONFIG, WEIGHTS
+from adapter_hub.folders.precision import note_precision
 from adapter_hub.hub.hub import Hub
 from adapter_hub.hub.models import Model
 from adapter_hub.hub.requests import Request, plan
 
 _PROBE_TEXT = "The captain set the field, and then wrote: int add(int a, int b) { return"
+_NO_SHIFT = 1e-3  # in logits; rounding alone stays below it in 32 bits
 
 
 async def prove(hub: Hub, name: str, staged: Staged, settings: ModelSettings) -> Report:
     facts = staged.facts
     if (base := hub.models.best_base(staged.layout, facts.trained_on)) is None:
-        raise AdapterMismatch(hub.models.explain_misfit(name, staged.layout, facts.trained_on))
+        raise AdapterMismatch(explain_misfit(name, staged.layout, facts.trained_on, hub.bases[0].backend.info))
     info = base.backend.info
     text = await hub.models.text_of(base, staged.blobs, settings, staged.folder)
     adapter = StoredAdapter(staged.digest, staged.blobs, {file: staged.folder / file for file in (CONFIG, WEIGHTS)})
@@ -35,6 +37,7 @@ async def prove(hub: Hub, name: str, staged: Staged, settings: ModelSettings) ->
         )
     match = compare_names(facts.trained_on, info.name)
     layers_left = untouched_layers(staged.layout, info)
+    probe = await _probe(hub, model)
     concerns = {
         f"It was trained on {facts.trained_on}, and this hub serves {info.name}. The shapes agree, but the answers "
         "are only those of training if the weights do too.": match == "different",
@@ -45,17 +48,21 @@ async def prove(hub: Hub, name: str, staged: Staged, settings: ModelSettings) ->
         f"Its head has no rows for {model.reads - model.writes} added tokens: it can read them, but not write them.": (
             model.reads > model.writes
         ),
+        "On the probe's prompt it moves no logit from the base's. Unless it only trained tokens that are not in "
+        "that prompt, it changes nothing.": probe.max_logit_shift < _NO_SHIFT,
         "Neither it nor the base has a chat template, so chat requests fail until one is set.": not text.format.traits,
     }
     facts.warnings += [concern for concern, applies in concerns.items() if applies]
-    return Report(
+    report = Report(
         **msgspec.structs.asdict(facts),
         tensors_applied=facts.tensors_found,  # an adapter with a tensor that has no place is refused
         base=info.name,
         base_match=match,
         format=text.format.facts(settings),
-        probe=await _probe(hub, model),
+        probe=probe,
     )
+    note_precision(report, info)
+    return report
 
 
 async def _probe(hub: Hub, model: Model) -> Probe:

@@ -53,6 +53,10 @@ def with_file(name, content, instead_of=None):
     return change
 
 
+def both(first, second):
+    return lambda folder: (first(folder), second(folder))
+
+
 def as_pickle(folder):
     torch.save(load_file(folder / WEIGHTS), folder / "adapter_model.bin")
     (folder / WEIGHTS).unlink()
@@ -161,13 +165,19 @@ REFUSED = {
     "olora": (with_config(init_lora_weights="olora"), "OLoRA"),
     "corda": (with_config(init_lora_weights="corda"), "CorDA"),
     "loftq": (with_config(init_lora_weights="loftq"), "LoftQ"),
-    "bias": (with_config(bias="lora_only"), "bias='lora_only'"),
+    "bias": (
+        both(with_config(bias="lora_only"), with_tensors(**{f"{Q}.base_layer.bias": torch.ones(128)})),
+        "bias='lora_only'",
+    ),
     "alora": (with_config(alora_invocation_tokens=[1]), "aLoRA"),
-    "qalora": (with_config(use_qalora=True), "QALoRA"),
+    "qalora": (both(with_config(use_qalora=True), with_tensors(**{f"{Q}.lora_A.weight": torch.ones(4, 4)})), "QALoRA"),
     "replication": (with_config(layer_replication=[[0, 2]]), "layer_replication"),
-    "parameters": (with_config(target_parameters=["experts"]), "target_parameters"),
+    "parameters": (with_config(target_parameters=["q_proj.weight"]), "target_parameters"),
     "ia3": (with_config(peft_type="IA3"), "IA3"),
-    "classifier": (with_config(task_type="SEQ_CLS"), "SEQ_CLS"),
+    "classifier": (
+        both(with_config(task_type="SEQ_CLS"), with_tensors(**{"base_model.model.score.weight": torch.ones(2, 64)})),
+        "SEQ_CLS",
+    ),
     "bad_json": (with_file("adapter_config.json", '{"r": 4,}'), "not valid JSON"),
     "slow_pattern": (with_config(rank_pattern={r"(.*.*.*.*)*(.*.*)*\1\2!": 2}), "cannot be used"),
     "huge_pattern": (with_config(rank_pattern={"((a{999}){999}){999}": 2}), "repeats too often"),
@@ -268,7 +278,7 @@ def run(adapters, tmp_path):
 def test_a_training_run_gives_its_last_best_or_all_checkpoints(hub, name, run, expected, which, steps):
     record = hub.add(name, run, checkpoints=which)
     assert [version["step"] for version in record["versions"]] == steps
-    assert "checkpoint-150" in record["report"]["warnings"][0]
+    assert "checkpoint-150" in " ".join(record["report"]["warnings"])
     assert hub.scores(name) == expected[[9, 20, 100].index(steps[-1])]
     assert hub.prompt(model=name)["prompt"].startswith("RUN ")
     assert all(path.read_bytes() != b"0" * 1000 for path in (hub.data_dir / "blobs").iterdir())
@@ -344,7 +354,7 @@ def test_a_hugging_face_repository_gives_only_the_files_needed(hub, name, run, e
         record = hub.ok("POST", "/admin/adapters", name=name, checkpoints="best", **source)
         assert "could not be fetched" in hub.refusal("/admin/adapters", 422, name=name, repo="team/none")["message"]
     assert record["versions"][0]["step"] == 20 and hub.scores(name) == expected[1]
-    assert [path for path in downloads if not path.endswith(".json")] == [
+    assert [path for path in downloads if not path.endswith((".json", "README.md"))] == [
         f"run/keeper/{WEIGHTS}",
         "run/chat_template.jinja",
     ]

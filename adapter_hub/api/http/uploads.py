@@ -7,19 +7,19 @@ from typing import BinaryIO
 
 from multipart import MultipartError, MultipartSegment, PushMultipartParser, parse_options_header
 
-from adapter_hub.errors import BadRequest, TooLarge
-from adapter_hub.folders.archives import place
-from adapter_hub.folders.search import is_wanted
+from adapter_hub.errors import AdapterRefused, BadRequest, TooLarge
+from adapter_hub.folders.archives import SNIFFED_BYTES, place
+from adapter_hub.folders.archives import is_archive as is_archive
+from adapter_hub.folders.files import CONFIG, is_wanted
 from adapter_hub.settings import MAX_ARCHIVE_FILES, MIB
 
-_SNIFFED = 512
-_ARCHIVE_SUFFIXES = (".zip", ".tar", ".tgz", ".gz", ".bz2", ".xz")
+_TORCH_SUFFIXES = (".bin", ".pt", ".pth")  # torch.save writes a zip
 
 
 async def peek(chunks: AsyncIterator[bytes]) -> tuple[bytes, AsyncIterator[bytes]]:
     """A body's first bytes, and the whole body still to be read."""
     start = b""
-    while len(start) < _SNIFFED and (chunk := await anext(chunks, None)) is not None:
+    while len(start) < SNIFFED_BYTES and (chunk := await anext(chunks, None)) is not None:
         start += chunk
 
     async def whole() -> AsyncIterator[bytes]:
@@ -30,26 +30,21 @@ async def peek(chunks: AsyncIterator[bytes]) -> tuple[bytes, AsyncIterator[bytes
     return start, whole()
 
 
-def is_archive(start: bytes) -> bool:
-    """By content, since curl calls whatever it sends a form."""
-    return start.startswith((b"PK", b"GGUF", b"\x1f\x8b", b"BZh", b"\xfd7zXZ")) or start[257:263] in (
-        b"ustar\0",
-        b"ustar ",
-    )
-
-
 async def within(chunks: AsyncIterator[bytes], declared: int | None, limit: int) -> AsyncIterator[bytes]:
     received = 0
     async for chunk in chunks:
         received += len(chunk)
         if max(received, declared or 0) > limit:
-            raise TooLarge(f"The upload is over the limit of {limit / MIB:g} MiB (--max-upload).")
+            raise TooLarge(
+                f"The upload is over the limit of {limit / MIB:g} MiB. Leave out optimizer states and other "
+                "checkpoints, or restart the hub with a larger --max-upload."
+            )
         if chunk:
             yield chunk
 
 
 async def save_archive(chunks: AsyncIterator[bytes], workspace: Path) -> Path:
-    with (path := workspace / "upload").open("wb") as file:
+    with (path := workspace / "The upload").open("wb") as file:
         async for chunk in chunks:
             await asyncio.to_thread(file.write, chunk)
     return path
@@ -69,9 +64,9 @@ class _Form:
             if self._field is not None:
                 self.fields[self._field] = b""
                 return
-            self.files.append(path := place(self._root, part.filename or ""))
-            path.touch()
-            self.file = path.open("wb") if is_wanted(path) or path.suffix in _ARCHIVE_SUFFIXES else None
+            if part.filename:  # a browser sends a nameless part for a file input that was left empty
+                self.files.append(path := place(self._root, part.filename))
+                self.file = path.open("wb")
         elif part is None:
             if self.file:
                 self.file.close()
@@ -104,6 +99,22 @@ async def save_form(
     finally:
         form.take(None)
     fields = {name: value.decode(errors="replace") for name, value in form.fields.items()}
-    if len(form.files) == 1 and form.files[0].suffix in _ARCHIVE_SUFFIXES:
-        return form.files[0], fields
-    return root if form.files else None, fields
+    return await asyncio.to_thread(_source_among, form.files, root), fields
+
+
+def _is_packed(path: Path) -> bool:
+    with path.open("rb") as file:
+        return is_archive(file.read(SNIFFED_BYTES)) and path.suffix not in _TORCH_SUFFIXES
+
+
+def _source_among(files: list[Path], root: Path) -> Path | None:
+    """Files that we know by name make a folder. Otherwise, one file alone is taken for an archive."""
+    if not files:
+        return None
+    if len(files) == 1 and not is_wanted(files[0]):
+        return files[0]
+    loose = [path for path in files if path.parent == root]
+    if not (root / CONFIG).exists() and any(map(_is_packed, loose)):
+        names = ", ".join(path.name for path in files[:8])
+        raise AdapterRefused(f"This upload has {len(files)} files ({names}). Add one archive at a time, by itself.")
+    return root

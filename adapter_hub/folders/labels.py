@@ -1,0 +1,89 @@
+"""Where adapter_config.json says one thing and the tensors another, the tensors are believed."""
+
+import re
+from typing import Any
+
+from adapter_hub.core.adapters import Manifest, module_stem
+from adapter_hub.folders.config import matches_pattern, parse_config
+from adapter_hub.folders.manifest import EMBEDDINGS, HEADS, leaf_of, split_key
+
+Json = dict[str, Any]
+
+
+def drop_idle_options(config: Json, keys: list[str]) -> tuple[Json, list[str]]:
+    """Takes out options that we would refuse, where the tensors show that they did nothing."""
+
+    def any_key(pattern: str) -> bool:
+        return any(re.search(pattern, key) for key in keys)
+
+    parameters = config.get("target_parameters")
+    owners = {leaf_of(str(name).rpartition(".")[0]) for name in parameters} if isinstance(parameters, list) else {""}
+    on_parameters = not (owners | {"experts"}).isdisjoint(part for key in keys for part in ["", *key.split(".")])
+    # Each option's neutral value, and whether the tensors bear its label out.
+    options = {
+        "task_type": ("CAUSAL_LM", any_key(r"(^|\.)(score|classifier|qa_outputs)\."), "has no head for that task"),
+        "bias": ("none", any_key(r"^(?!.*\.lora_B\.).*\.bias$"), "holds none of the base's biases"),
+        "target_parameters": (None, on_parameters, "has no LoRA on such parameters"),
+        # Pooled inputs and shards do not have the base's shapes, which is checked later.
+        "use_qalora": (False, config.get("qalora_group_size") == 1, "is taken as unpooled if its shapes fit"),
+        "megatron_config": (None, False, "is taken as unsharded if its shapes fit"),
+    }
+    mended, warnings = dict(config), []
+    for option, (neutral, is_borne_out, evidence) in options.items():
+        if config.get(option) and config[option] != neutral and not is_borne_out:
+            mended[option] = neutral
+            warnings.append(
+                f"adapter_config.json has {option}={str(config[option])[:80]}, but the weights file {evidence}. "
+                "It is served as plain LoRA for generating text."
+            )
+    return mended, warnings
+
+
+def _selects(choice: Any, spellings: tuple[str, ...]) -> bool:
+    """PEFT reads a string as a regular expression, and a list as endings."""
+    if isinstance(choice, str):
+        return any(matches_pattern(choice, path) for path in spellings)
+    endings = tuple(f".{name}" for name in choice) if isinstance(choice, list) else ()
+    return any(f".{path}".endswith(endings) for path in spellings)
+
+
+def is_targeted(config: Json, spellings: tuple[str, ...]) -> bool:
+    """Whether PEFT would put LoRA on a module. `spellings` are the ways to write its path."""
+    targets, layers = config.get("target_modules"), config.get("layers_to_transform")
+    if _selects(config.get("exclude_modules") or None, spellings):
+        return False
+    if targets == "all-linear":
+        return leaf_of(spellings[0]) not in EMBEDDINGS + HEADS
+    if isinstance(targets, list) and layers not in (None, []) and set(targets).isdisjoint(spellings):
+        index = re.search(r"\.(\d+)\.", spellings[0])
+        if not index or int(index[1]) not in (layers if isinstance(layers, list) else [layers]):
+            return False
+    return _selects(targets, spellings)
+
+
+def contradictions(raw_config: Json, manifest: Manifest) -> list[str]:
+    """Warnings about labels that need no mending to be served."""
+    config, modules = parse_config(raw_config), manifest.modules
+    leaves = {leaf_of(stem) for stem in modules}
+    roles = {role for module in modules.values() for role in module.tensors}
+    warnings = [
+        f"adapter_config.json does not set {option}, but the weights file has those tensors, and they are applied."
+        for option, role in (("use_dora", "magnitude"), ("lora_bias", "bias"))
+        if role in roles and not raw_config.get(option)
+    ]
+    for option, names in (("target_modules", config.target_modules), ("modules_to_save", config.modules_to_save)):
+        if isinstance(names, list) and (missing := sorted({leaf_of(name) for name in names} - leaves)):
+            warnings.append(f"{option} names {', '.join(missing)[:200]}, for which the file has no tensors.")
+    paths = (split_key(module.tensors["a"].key)[0] for module in modules.values() if module.rank)
+    for path in (path.removeprefix("base_model.model.") for path in paths) if config.target_modules else ():
+        if not is_targeted(raw_config, (path, f"model.{module_stem(path)}")):
+            warnings.append(
+                f"adapter_config.json leaves out modules that have tensors, such as {path}. All are applied."
+            )
+            break
+    if raw_config.get("loftq_config"):
+        warnings.append(
+            "adapter_config.json has a loftq_config, but was not initialised with it. If LoftQ made the base "
+            "that it was trained on, only that base gives training's answers."
+        )
+    return warnings

@@ -1,0 +1,42 @@
+"""A name's settings, on their way out with an export and back in with a folder."""
+
+import json
+from pathlib import Path
+from typing import Any
+
+import msgspec
+
+from adapter_hub.core.models import ModelSettings
+from adapter_hub.folders.files import EXPORT_RECORD
+
+_LOCAL = ("pinned",)  # says how this hub spends its memory, and nothing about the model
+
+
+def write_export_record(target: Path, settings: ModelSettings, trained_precision: str | None) -> None:
+    """Writes nothing when there is nothing to say."""
+    defaults = msgspec.to_builtins(ModelSettings())
+    chosen = {
+        name: value
+        for name, value in msgspec.to_builtins(settings).items()
+        if value != defaults[name] and name not in _LOCAL
+    }
+    if chosen or trained_precision:
+        record = {"settings": chosen, "trained_precision": trained_precision}
+        (target / EXPORT_RECORD).write_bytes(json.dumps(record, indent=2, ensure_ascii=False).encode())
+
+
+def adopt_settings(
+    saved: dict[str, Any], present: ModelSettings | None, changes: dict[str, Any]
+) -> tuple[dict[str, Any], list[str]]:
+    """The changes to make at a registration, and warnings. `present` is None for a new name.
+
+    A name that exists keeps its settings, since they also govern the versions that it is serving.
+    """
+    offered = {name: value for name, value in saved.items() if name not in changes and name not in _LOCAL}
+    held = msgspec.to_builtins(present or ModelSettings())
+    if not (differing := {name: value for name, value in offered.items() if value != held[name]}):
+        return changes, []
+    if present is None:
+        return differing | changes, [f"These settings came with the folder: {', '.join(differing)}."]
+    values = ", ".join(f"{name}={json.dumps(value, ensure_ascii=False)[:200]}" for name, value in differing.items())
+    return changes, [f"The folder was saved with other settings than this name has. To use them, set: {values}"]
