@@ -25,7 +25,7 @@ def _explain(staged: "Staged", renderer: "Renderer") -> dict[str, Any]:
 
     files = {name: (staged.folder / name).read_bytes() for name in staged.blobs if is_format_file(name)}
     named, templates = named_tokens_in(files), find_templates(files)
-    traits = find_traits(renderer, templates, named) if templates else None
+    traits = find_traits(renderer, templates, named) if "default" in templates else None
     return msgspec.to_builtins(staged.facts) | {
         "digest": staged.digest,
         "step": staged.step,

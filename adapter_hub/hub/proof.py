@@ -50,9 +50,9 @@ async def prove(hub: Hub, name: str, staged: Staged, settings: ModelSettings) ->
         ),
         "On the probe's prompt it moves no logit from the base's. Unless it only trained tokens that are not in "
         "that prompt, it changes nothing.": probe.max_logit_shift < _NO_SHIFT,
-        "Neither it nor the base has a chat template, so chat requests fail until one is set.": not text.format.traits,
     }
     facts.warnings += [concern for concern, applies in concerns.items() if applies]
+    facts.warnings += text.format.warnings(settings)
     report = Report(
         **msgspec.structs.asdict(facts),
         tensors_applied=facts.tensors_found,  # an adapter with a tensor that has no place is refused
