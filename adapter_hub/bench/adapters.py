@@ -6,8 +6,10 @@ from pathlib import Path
 import numpy as np
 from safetensors.numpy import save_file
 
-from adapter_hub.client import Client, Json, files_to_upload
-from adapter_hub.folders.search import CONFIG, WEIGHTS, Candidate
+from adapter_hub.client import Client, Json
+from adapter_hub.folders.checkpoints import Candidate
+from adapter_hub.folders.files import CONFIG, WEIGHTS
+from adapter_hub.folders.inventory import files_to_upload
 
 COUNT = 8
 

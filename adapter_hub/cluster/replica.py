@@ -23,7 +23,7 @@ from adapter_hub.cluster.board import REPORT_SECONDS, AdapterFiles, Orders
 from adapter_hub.cluster.ray_internals import keep_replica_on_loopback
 from adapter_hub.core.adapters import BaseInfo
 from adapter_hub.core.jobs import Job, Progress
-from adapter_hub.folders.search import CONFIG, WEIGHTS
+from adapter_hub.folders.files import CONFIG, WEIGHTS
 from adapter_hub.logs import configure_logs, quiet_libraries
 from adapter_hub.serve import start_engine
 from adapter_hub.settings import Settings, is_loopback

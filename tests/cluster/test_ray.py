@@ -8,8 +8,8 @@ import psutil
 import pytest
 
 from adapter_hub.core.jobs import COUNTERS, EngineStats
+from adapter_hub.folders.files import CONFIG, WEIGHTS
 from adapter_hub.folders.intake import hash_file
-from adapter_hub.folders.search import CONFIG, WEIGHTS
 from adapter_hub.settings import is_loopback
 from tests.support import tiny
 from tests.support.chats import FORMAT
