@@ -88,6 +88,9 @@ class Client:
     def post(self, path: str, /, **body: Any) -> Any:
         return self.call("POST", path, body)
 
+    def adapter(self, method: str, reference: str, action: str = "", body: Json | None = None) -> Any:
+        return self.call(method, adapter_path(reference, action), body)
+
     def events(self, path: str, **body: Any) -> Iterator[Json]:
         with self.open("POST", path, json=body | {"stream": True}) as response:
             pending = b""

@@ -7,15 +7,14 @@ from sqlite3 import Connection
 from typing import Any
 
 import msgspec
-from blake3 import blake3
 
-from adapter_hub.catalog.database import Database
+from adapter_hub.catalog.contents import add_content, drop_unused_contents
 from adapter_hub.catalog.descriptions import AliasRecord
 from adapter_hub.catalog.expectations import NOTHING, Expectation, digest_of
+from adapter_hub.catalog.folder import DataFolder
 from adapter_hub.catalog.history import Move, current_of, make_current, rollback_target
 from adapter_hub.catalog.names import BASE, check_alias
 from adapter_hub.catalog.records import Records, decode_settings, find_adapter, spell_target
-from adapter_hub.catalog.store import Store
 from adapter_hub.core.models import Report
 from adapter_hub.errors import ClientLeft, Conflict, NotFound
 from adapter_hub.folders.intake import Staged
@@ -49,12 +48,10 @@ def _target_of(db: Connection, alias: str) -> str | None:
     return row and spell_target(*row)
 
 
-class Catalog:
+class Catalog(DataFolder):
     def __init__(self, data_dir: Path) -> None:
-        self.database = Database(data_dir)
-        self.store = Store(data_dir)
+        super().__init__(data_dir)
         self.records = Records(self.database)
-        self._change = self.database.write
 
     def register(
         self,
@@ -67,32 +64,25 @@ class Catalog:
         cancelled: Callable[[], bool] = bool,
     ) -> Registered:
         """With `promote`, the last adapter becomes current. `cancelled` is asked just before the commit."""
-        try:
-            with self._change() as db:
-                if _target_of(db, name):
-                    raise Conflict(f"{name} is an alias. Remove the alias, or choose another name.", "name")
-                expect.check_adapter(db, name)
-                db.execute("INSERT OR IGNORE INTO adapters VALUES (?, '{}', NULL, 0, ?)", (name, time.time()))
-                _change_settings(db, name, changes)
-                (before,) = db.execute("SELECT last_version FROM adapters WHERE name = ?", (name,)).fetchone()
-                versions = [self._add_version(db, name, staged, report, source) for staged, report in proven]
-                expect.check_version(db, name, versions[-1])
-                move = make_current(db, name, versions[-1] if promote else current_of(db, name), "register")
-                if cancelled():
-                    raise ClientLeft("The registration was cancelled, and nothing was changed.")
-        except BaseException:
-            self.sweep()
-            raise
+        with self.change(blob for staged, _ in proven for blob in staged.blobs.values()) as db:
+            if _target_of(db, name):
+                raise Conflict(f"{name} is an alias. Remove the alias, or choose another name.", "name")
+            expect.check_adapter(db, name)
+            db.execute("INSERT OR IGNORE INTO adapters VALUES (?, '{}', NULL, 0, ?)", (name, time.time()))
+            _change_settings(db, name, changes)
+            (before,) = db.execute("SELECT last_version FROM adapters WHERE name = ?", (name,)).fetchone()
+            versions = [self._add_version(db, name, staged, report, source) for staged, report in proven]
+            expect.check_version(db, name, versions[-1])
+            move = make_current(db, name, versions[-1] if promote else current_of(db, name), "register")
+            if cancelled():
+                raise ClientLeft("The registration was cancelled, and nothing was changed.")
         added = sorted({version for version in versions if version > before})
         return Registered(name, move.previous, move.current, versions[-1], added)
 
     def _add_version(self, db: Connection, name: str, staged: Staged, report: Report, source: str) -> int:
-        digest, needs, size = staged.digest, _encode(staged.layout), (staged.folder / WEIGHTS).stat().st_size
-        layout = blake3(needs.encode()).hexdigest(16)
+        digest, size = staged.digest, (staged.folder / WEIGHTS).stat().st_size
         self.store.add({staged.folder / file: blob for file, blob in staged.blobs.items()})
-        db.execute("INSERT OR IGNORE INTO layouts VALUES (?, ?)", (layout, needs))
-        db.execute("INSERT OR IGNORE INTO contents VALUES (?, ?, ?, ?)", (digest, layout, report.trained_on, size))
-        db.executemany("INSERT OR IGNORE INTO files VALUES (?, ?, ?)", [(digest, *f) for f in staged.blobs.items()])
+        add_content(db, digest, staged.blobs, staged.layout, report.trained_on, size)
         known = db.execute("SELECT version FROM versions WHERE digest = ? AND name = ?", (digest, name)).fetchone()
         if known:
             return known[0]
@@ -103,12 +93,12 @@ class Catalog:
         return version
 
     def change_settings(self, reference: str, changes: dict[str, Any], expect: Expectation = NOTHING) -> None:
-        with self._change() as db:
+        with self.change() as db:
             _change_settings(db, _find_checked(db, reference, expect)[0], changes)
 
     def change_base_settings(self, base: str, changes: dict[str, Any], expect: Expectation = NOTHING) -> None:
         expect.allow_only("settings")
-        with self._change() as db:
+        with self.change() as db:
             row = db.execute("SELECT settings FROM base_settings WHERE base = ?", (base,)).fetchone()
             settings = decode_settings(row and row[0])
             expect.check_settings(BASE, settings)
@@ -116,7 +106,7 @@ class Catalog:
 
     def promote(self, reference: str, expect: Expectation = NOTHING) -> Move:
         """A bare name promotes its newest version."""
-        with self._change() as db:
+        with self.change() as db:
             name, version = find_adapter(db, reference)
             version = version or db.execute("SELECT max(version) FROM versions WHERE name = ?", (name,)).fetchone()[0]
             expect.check_adapter(db, name)
@@ -124,7 +114,7 @@ class Catalog:
             return make_current(db, name, version, "promote")
 
     def roll_back(self, reference: str, expect: Expectation = NOTHING) -> Move:
-        with self._change() as db:
+        with self.change() as db:
             name, _ = find_adapter(db, reference)
             expect.check_adapter(db, name)
             if (version := rollback_target(db, name)) is None:
@@ -134,14 +124,14 @@ class Catalog:
 
     def unload(self, reference: str) -> str | None:
         """Stops serving a name, and keeps all its versions. Returns the digest that it served."""
-        with self._change() as db:
+        with self.change() as db:
             move = make_current(db, find_adapter(db, reference)[0], None, "unload")
             return digest_of(db, move.name, move.previous)
 
     def set_alias(self, alias: str, target: str | None, expect: Expectation = NOTHING) -> AliasRecord:
         """A target of None is the base."""
         check_alias(alias)
-        with self._change() as db:
+        with self.change() as db:
             if db.execute("SELECT 1 FROM adapters WHERE name = ?", (alias,)).fetchone():
                 raise Conflict(f"{alias} is an adapter's name. Choose another alias.", "alias")
             name, version = (None, None) if target is None else find_adapter(db, target)
@@ -154,7 +144,7 @@ class Catalog:
 
     def remove_alias(self, alias: str, expect: Expectation = NOTHING) -> None:
         expect.allow_only("target")
-        with self._change() as db:
+        with self.change() as db:
             if (target := _target_of(db, alias)) is None:
                 raise NotFound(f"There is no alias {alias[:200]!r}. GET /admin/aliases lists them.")
             expect.check_alias(alias, target)
@@ -162,7 +152,7 @@ class Catalog:
 
     def delete(self, reference: str, expect: Expectation = NOTHING) -> list[str]:
         """Deletes an adapter, or one version of it. Returns the digests that nothing refers to any more."""
-        with self._change() as db:
+        with self.change() as db:
             name, version = _find_checked(db, reference, expect)
             if _target_of(db, reference):
                 raise Conflict(f"{reference} is an alias of {name}. Remove the alias, or delete {name} by name.")
@@ -175,27 +165,4 @@ class Catalog:
                 if uses:
                     raise Conflict(f"{name}@{version} is {' and '.join(uses)}. Move that to another version first.")
                 db.execute("DELETE FROM versions WHERE name = ? AND version = ?", (name, version))
-            unused = "FROM contents WHERE digest NOT IN (SELECT digest FROM versions)"
-            digests = [row[0] for row in db.execute(f"SELECT digest {unused}")]
-            db.execute(f"DELETE {unused}")
-            db.execute("DELETE FROM layouts WHERE id NOT IN (SELECT layout FROM contents)")
-        self.sweep()
-        return digests
-
-    def sweep(self) -> None:
-        """Removes files that no row refers to: those of deleted adapters, and what a crash left behind."""
-        with self.database.write() as db:
-            self.store.sweep({row[0] for row in db.execute("SELECT blob FROM files")})
-        self.store.sweep_workspaces()
-
-    def problems(self) -> list[str]:
-        """Checks the database, and every stored file against its digest."""
-        query = self.database.query
-        found = [row[0] for row in query("PRAGMA integrity_check") if row[0] != "ok"]
-        found += [f"A row of {row[0]} refers to a missing {row[2]} row." for row in query("PRAGMA foreign_key_check")]
-        rows = query("SELECT blob, files.name, versions.name, version FROM files JOIN versions USING (digest)")
-        damaged = {blob for blob in {row[0] for row in rows} if not self.store.is_whole(blob)}
-        return found + [f"{name}@{number}: {file} is damaged." for blob, file, name, number in rows if blob in damaged]
-
-    def close(self) -> None:
-        self.database.close()
+            return drop_unused_contents(db)

@@ -2,14 +2,12 @@
 
 import sqlite3
 import threading
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import closing, contextmanager
 from importlib.resources import files
 from pathlib import Path
 from queue import SimpleQueue
 from typing import Any
-
-from filelock import FileLock
 
 from adapter_hub.catalog.faults import storage_errors
 from adapter_hub.errors import StartupError
@@ -53,13 +51,12 @@ def migrate(path: Path) -> None:
 class Database:
     """One connection writes, and others read, so that no read waits for a commit. All of it blocks."""
 
-    def __init__(self, data_dir: Path) -> None:
+    def __init__(self, data_dir: Path, prepare_writer: Callable[[sqlite3.Connection], None]) -> None:
         self.data_dir, path = data_dir, data_dir / DATABASE
-        data_dir.mkdir(parents=True, exist_ok=True)
-        with FileLock(path.with_suffix(".lock")):
-            migrate(path)
+        migrate(path)
         self._writer, self._writing = connect(path), threading.Lock()
-        self._writer.executescript("PRAGMA foreign_keys = ON; PRAGMA synchronous = FULL;")
+        self._writer.executescript("PRAGMA foreign_keys = ON; PRAGMA synchronous = FULL; PRAGMA temp_store = MEMORY;")
+        prepare_writer(self._writer)
         self._readers, self._look_ups = _Pool(path, _READERS), _Pool(path, 1)
 
     @contextmanager

@@ -11,8 +11,14 @@ import msgspec
 
 from adapter_hub.errors import CatalogDamaged, DiskFull, HubError, ReadOnly
 
+DAMAGE_CODES = (sqlite3.SQLITE_CORRUPT, sqlite3.SQLITE_NOTADB)
 _FULL = (errno.ENOSPC, errno.EDQUOT, errno.EFBIG, errno.EIO)
 _DENIED = (errno.EROFS, errno.EACCES, errno.EPERM)
+
+
+def code_of(error: Exception) -> int:
+    """SQLite's primary result code, or 0."""
+    return getattr(error, "sqlite_errorcode", 0) & 0xFF
 
 
 def repair_command(data_dir: Path) -> str:
@@ -21,12 +27,13 @@ def repair_command(data_dir: Path) -> str:
 
 def damaged(data_dir: Path, problem: str) -> CatalogDamaged:
     return CatalogDamaged(
-        f"{problem} No stored file was removed. Stop every hub on this folder, and run: {repair_command(data_dir)}"
+        f"{problem} No stored file was removed. To bring back all that can be, stop any hub on this folder "
+        f"and run: {repair_command(data_dir)}"
     )
 
 
 def _name(error: Exception, data_dir: Path) -> HubError | None:
-    number, code = getattr(error, "errno", None), getattr(error, "sqlite_errorcode", 0) & 0xFF
+    number, code = getattr(error, "errno", None), code_of(error)
     if number in _FULL or code in (sqlite3.SQLITE_FULL, sqlite3.SQLITE_IOERR):
         return DiskFull(
             f"The disk that holds {data_dir} is full or failing ({error}), and nothing was changed. Free some space."
@@ -36,7 +43,7 @@ def _name(error: Exception, data_dir: Path) -> HubError | None:
             f"The folder {data_dir} is read-only or closed to this user ({error}), and nothing was changed. "
             "Check its owner, its permissions and how its disk is mounted."
         )
-    if code in (sqlite3.SQLITE_CORRUPT, sqlite3.SQLITE_NOTADB) or isinstance(error, msgspec.DecodeError):
+    if code in DAMAGE_CODES or isinstance(error, msgspec.DecodeError):
         return damaged(data_dir, f"The catalog is damaged ({error}).")
     return None
 

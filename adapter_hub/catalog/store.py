@@ -6,7 +6,7 @@ import os
 import shutil
 import uuid
 import weakref
-from collections.abc import Collection, Iterator
+from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 from functools import cached_property
 from pathlib import Path
@@ -26,7 +26,7 @@ _MANIFESTS = 32
 _recent_manifests: dict[tuple[bytes, bytes], Manifest] = {}
 
 
-def _sync(path: Path) -> None:
+def sync(path: Path) -> None:
     if path.is_dir() and os.name == "nt":
         return
     descriptor = os.open(path, os.O_RDONLY if path.is_dir() else os.O_RDWR)
@@ -102,31 +102,39 @@ class StoredAdapter:
 
 
 class Store:
-    """`add` and `sweep` must hold the database's write lock, which is what keeps two hubs apart."""
+    """`add` and `remove` need the folder's lock on changes, which is what keeps two hubs apart."""
 
     def __init__(self, data_dir: Path) -> None:
         self._blobs, self._scratch = data_dir / "blobs", data_dir / "tmp"
+
+    def create(self) -> None:
         self._blobs.mkdir(exist_ok=True)
         self._scratch.mkdir(exist_ok=True)
 
     def path(self, blob: str) -> Path:
         return self._blobs / blob
 
+    def blobs(self) -> set[str]:
+        return {path.name for path in self._blobs.glob("[0-9a-f]" * 64)}
+
     def add(self, files: dict[Path, str]) -> None:
         """Moves files in, durably. One that is there already is replaced, which repairs any damage."""
+        self.create()
         for path, blob in files.items():
-            _sync(path)
+            sync(path)
             path.replace(self.path(blob))
-        _sync(self._blobs)
+        sync(self._blobs)
 
     def is_whole(self, blob: str) -> bool:
-        return self.path(blob).is_file() and hash_file(self.path(blob)) == blob
+        with suppress(OSError):
+            return hash_file(self.path(blob)) == blob
+        return False
 
-    def sweep(self, wanted: Collection[str]) -> None:
-        for name in os.listdir(self._blobs):
-            if name not in wanted:
-                with suppress(OSError):  # Windows keeps an open file; the next sweep takes it
-                    self.path(name).unlink()
+    def remove(self, blob: str) -> bool:
+        with suppress(OSError):  # Windows keeps an open file; the next sweep takes it
+            self.path(blob).unlink(missing_ok=True)
+            return True
+        return False
 
     @contextmanager
     def workspace(self) -> Iterator[Path]:

@@ -4,22 +4,22 @@ from typing import Annotated
 import typer
 
 from adapter_hub import __version__
-from adapter_hub.cli import adapters, bench, chat, checks, evals, serve, watch
+from adapter_hub.cli import adapters, bench, changes, chat, checks, evals, serve, storage, transfer, watch
 
 app = typer.Typer(no_args_is_help=True, add_completion=False, pretty_exceptions_enable=False)
 
 _COMMANDS: dict[str, dict[str, Callable[..., None]]] = {
-    "Run a hub": {"serve": serve.serve, "demo": serve.demo},
+    "Run a hub": {"serve": serve.serve, "demo": serve.demo, "backup": storage.backup, "repair": storage.repair},
     "Manage a running hub": {
-        "add": adapters.add,
+        "add": transfer.add,
         "list": adapters.list_adapters,
         "show": adapters.show,
-        "set": adapters.set_settings,
-        "remove": adapters.remove,
-        "alias": adapters.alias,
-        "promote": adapters.promote,
-        "rollback": adapters.rollback,
-        "export": adapters.export,
+        "set": changes.set_settings,
+        "remove": changes.remove,
+        "alias": changes.alias,
+        "promote": changes.promote,
+        "rollback": changes.rollback,
+        "export": transfer.export,
         "watch": watch.watch,
     },
     "Try, check and compare": {
@@ -46,5 +46,5 @@ def _print_version(wanted: bool) -> None:
 def _root(version: Annotated[bool, typer.Option("--version", callback=_print_version)] = False) -> None:
     """Serve many LoRA adapters from one 4-bit base.
 
-    Exit codes: 0 done, 1 refused, 2 wrong usage, 3 no hub at --url, 4 a threshold or verification failed.
+    Exit codes: 0 done, 1 refused, 2 wrong usage, 3 no hub at --url, 4 a threshold or a check failed.
     """

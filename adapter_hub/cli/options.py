@@ -3,9 +3,12 @@
 import json
 import os
 import re
+from pathlib import Path
 from typing import TYPE_CHECKING, Annotated, Any, Literal
 
 import typer
+
+from adapter_hub.settings import default_data_dir
 
 if TYPE_CHECKING:
     from adapter_hub.client import Client
@@ -19,6 +22,18 @@ Key = Annotated[
     typer.Option("--key", "--admin-key", "--api-key", help="Default: ADAPTER_HUB_ADMIN_KEY, then ADAPTER_HUB_API_KEY."),
 ]
 AsJson = Annotated[bool, typer.Option("--json", help="Print JSON instead of text.")]
+DataDir = Annotated[
+    Path | None, typer.Option(envvar="ADAPTER_HUB_DATA_DIR", help="Default: the platform's user data folder.")
+]
+Name = Annotated[str, typer.Argument(help="An adapter, or one version as NAME@2.")]
+Expect = Annotated[
+    list[str] | None,
+    typer.Option(
+        metavar="FIELD=VALUE",
+        help="Change nothing unless this still holds: current=2, current=null, digest=HEX, current_digest=HEX, "
+        "version_count=0, settings.think=auto, or an alias's target=NAME.",
+    ),
+]
 Checkpoints = Annotated[
     Literal["last", "best", "all"] | None,
     typer.Option(help="Which of a training run's checkpoints. Default: its final save, or else the last."),
@@ -29,6 +44,10 @@ def connect(url: str, key: str | None) -> "Client":
     from adapter_hub.client import Client
 
     return Client(url, key or os.environ.get("ADAPTER_HUB_ADMIN_KEY") or os.environ.get("ADAPTER_HUB_API_KEY"))
+
+
+def data_dir_or_default(given: Path | None) -> Path:
+    return (given or default_data_dir()).expanduser().absolute()
 
 
 def split_pair(text: str, shape: str) -> tuple[str, str]:
@@ -48,6 +67,19 @@ def parse_settings(pairs: list[str] | None) -> dict[str, Any]:
             value = text
         settings[name] = text if name in _TEXT_SETTINGS and not isinstance(value, str | None) else value
     return settings
+
+
+def guard(pairs: list[str] | None) -> dict[str, Any]:
+    """`--expect`, as the fields to add to a request."""
+    expect: dict[str, Any] = {}
+    for field, text in (split_pair(pair, "FIELD=VALUE") for pair in pairs or []):
+        if field.startswith("settings."):
+            expect.setdefault("settings", {}).update(parse_settings([f"{field.removeprefix('settings.')}={text}"]))
+        elif field in ("current", "version_count") and text.removeprefix("@").isdecimal():
+            expect[field] = int(text.removeprefix("@"))
+        else:  # never read as JSON, since a digest can look like a number
+            expect[field] = None if text == "null" else text
+    return {"expect": expect} if expect else {}
 
 
 def parse_size(text: str | int) -> int:

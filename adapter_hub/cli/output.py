@@ -9,6 +9,7 @@ from rich import box
 from rich.console import Console
 from rich.table import Table
 
+Json = dict[str, Any]
 REFUSED, UNREACHABLE, CHECK_FAILED = 1, 3, 4
 
 out = Console(markup=False, highlight=False, emoji=False)
@@ -50,7 +51,16 @@ def mebibytes(size: float) -> str:
     return f"{size / 2**20:.1f} MiB"
 
 
-def weight_facts(facts: dict[str, Any]) -> dict[str, object]:
+def what_is_current(record: Json) -> str:
+    """From the reply to a change."""
+    name, current, previous = record["name"], record["current"], record.get("previous")
+    if current is None:
+        return "no version is current"
+    replaced = "" if previous is None else ", as before" if previous == current else f", in place of {name}@{previous}"
+    return f"{name}@{current} is current{replaced}"
+
+
+def weight_facts(facts: Json) -> dict[str, object]:
     def spread(name: str) -> str:
         values = facts[f"{name}s"]
         return f"{facts[name]:g}" + (f" (from {values[0]:g} to {values[-1]:g})" if len(values) > 1 else "")

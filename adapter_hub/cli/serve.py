@@ -4,7 +4,7 @@ from typing import Annotated, Any
 import typer
 
 from adapter_hub import settings as config
-from adapter_hub.cli.options import parse_size, split_pair
+from adapter_hub.cli.options import DataDir, data_dir_or_default, parse_size, split_pair
 from adapter_hub.settings import Settings
 
 _MODEL, _ENGINE, _ACCESS, _CLIENTS, _RAY = (
@@ -26,7 +26,6 @@ def _size(variable: str, text: str, panel: str, default: str) -> Any:
 
 Host = Annotated[str, _option("HOST", "The address to listen on.")]
 Port = Annotated[int, _option("PORT", "0 takes any free port.", min=0, max=65535)]
-DataDir = Annotated[Path | None, _option("DATA_DIR", "Default: the platform's user data folder.")]
 Loader = Annotated[config.Loader, _option("LOADER", "auto is Unsloth where it is installed.", _MODEL)]
 
 
@@ -91,7 +90,7 @@ def serve(
 ) -> None:
     """Load a base, and serve it and its adapters."""
     given = {name: value for name, value in locals().items() if name in Settings.__dataclass_fields__}
-    given["data_dir"] = _data_dir(data_dir)
+    given["data_dir"] = data_dir_or_default(data_dir)
     if ray_address and not replicas:
         raise typer.BadParameter("--ray-address needs --replicas.")
     settings = Settings(
@@ -118,15 +117,11 @@ def demo(
     """Train two small adapters on this machine, show them answering, and go on serving."""
     from adapter_hub.demo.tasks import BASE
 
-    settings = Settings((BASE,), host, port, _data_dir(data_dir), loader=loader)
+    settings = Settings((BASE,), host, port, data_dir_or_default(data_dir), loader=loader)
     _prepare_process(settings)
     from adapter_hub.demo.show import run_demo
 
     run_demo(settings)
-
-
-def _data_dir(given: Path | None) -> Path:
-    return (given or config.default_data_dir()).expanduser().absolute()
 
 
 def _prepare_process(settings: Settings) -> None:

@@ -1,5 +1,10 @@
+import signal
 import subprocess
 import sys
+from contextlib import suppress
+from pathlib import Path
+
+import psutil
 
 from adapter_hub.core.models import SamplingOptions
 from adapter_hub.demo.tasks import TASKS, split
@@ -11,6 +16,21 @@ from adapter_hub.settings import Settings
 from adapter_hub.text.chat import Chat, Message
 
 
+def _train(runs: Path, loader: str, tasks: list[str]) -> None:
+    """The trainer, and whatever it has started, ends when this process is told to."""
+    before = signal.signal(signal.SIGTERM, lambda number, _: sys.exit(128 + number))
+    try:
+        trainer = subprocess.Popen([sys.executable, "-m", "adapter_hub.demo.train", runs, loader, *tasks])
+        if trainer.wait():
+            raise StartupError("Training failed; the lines above say why.")
+    finally:
+        for process in (started := psutil.Process().children(recursive=True)):
+            with suppress(psutil.NoSuchProcess):
+                process.kill()
+        psutil.wait_procs(started, timeout=5)
+        signal.signal(signal.SIGTERM, before)
+
+
 def run_demo(settings: Settings) -> None:
     listen(settings).close()  # a busy port should not cost two minutes of training first
     runs = settings.data_dir / "demo"
@@ -19,8 +39,7 @@ def run_demo(settings: Settings) -> None:
             f"Training {' and '.join(missing)}. This takes a couple of minutes, once; they are kept in {runs}",
             flush=True,
         )
-        if subprocess.call([sys.executable, "-m", "adapter_hub.demo.train", runs, settings.loader, *missing]):
-            raise StartupError("Training failed; the lines above say why.")
+        _train(runs, settings.loader, missing)
 
     async def show(server: Server) -> None:
         admin, hub = server.service.admin, server.service.hub

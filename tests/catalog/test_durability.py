@@ -1,13 +1,11 @@
 """Nothing is lost: crashes, a full disk, damage, and other releases' data."""
 
-import resource
 import shutil
-import signal
 import sqlite3
 import subprocess
 import sys
 import tempfile
-from contextlib import closing, contextmanager
+from contextlib import closing
 from pathlib import Path
 
 import pytest
@@ -17,11 +15,11 @@ from hypothesis.stateful import RuleBasedStateMachine, invariant, rule, run_stat
 
 from adapter_hub.catalog import database
 from adapter_hub.catalog.catalog import Catalog
+from adapter_hub.catalog.repair import repair
 from adapter_hub.errors import Conflict, HubError, StartupError
+from tests.catalog.damage import FORMAT_1, files_limited_to, rows_of
 from tests.support import crash, tiny
 from tests.support.hubs import EXACT, PROBE, hub_process, running_hub
-
-FIXTURES = Path(__file__).parent.parent / "fixtures"
 
 
 def state_after_restart(data_dir):
@@ -73,18 +71,6 @@ def test_what_was_acknowledged_survives_sigkill_and_the_loss_of_its_source(base,
         assert hub.scores("a") == expected[0] and hub.prompt(model="a")["prompt"].endswith("</think>\n\n")
 
 
-@contextmanager
-def files_limited_to(size):
-    """Writes past this size fail as they do on a full disk, without needing root to mount a small one."""
-    limits, handler = resource.getrlimit(resource.RLIMIT_FSIZE), signal.signal(signal.SIGXFSZ, signal.SIG_IGN)
-    resource.setrlimit(resource.RLIMIT_FSIZE, (size, limits[1]))
-    try:
-        yield
-    finally:
-        resource.setrlimit(resource.RLIMIT_FSIZE, limits)
-        signal.signal(signal.SIGXFSZ, handler)
-
-
 @pytest.mark.parametrize("room", [0, 10_000, 60_000], ids=["nothing", "half the weights", "all but the commit"])
 def test_a_full_disk_refuses_the_registration_and_keeps_serving(hub, adapters, expected, room, capfd):
     hub.add("a", adapters[0])
@@ -128,7 +114,7 @@ def test_a_catalog_from_a_newer_release_is_refused_untouched(tmp_path):
 
 def test_a_data_folder_of_format_1_opens_whole(base, tmp_path):
     """The fixture is never regenerated: it stands for what users have."""
-    with running_hub(base, shutil.copytree(FIXTURES / "format-1", tmp_path / "data"), response_days=1e6) as hub:
+    with running_hub(base, shutil.copytree(FORMAT_1, tmp_path / "data"), response_days=1e6) as hub:
         record = hub.ok("GET", "/admin/adapters/team/cricket")
         assert (record["current"], record["aliases"]) == (1, {"local": None, "team/cricket@prod": 2})
         assert [(v["step"], v["report"]["tensors_found"]) for v in record["versions"]] == [(10, 4), (20, 4)]
@@ -216,6 +202,15 @@ def test_any_sequence_of_changes_keeps_the_catalog_equal_to_a_plain_model_of_it(
         def restart(self):
             self.catalog.close()
             state_after_restart(self.folder)
+            self.catalog = Catalog(self.folder)
+
+        @rule()
+        def lose_the_catalog(self):
+            self.catalog.close()
+            before = rows_of(self.folder)
+            (self.folder / "catalog.sqlite3").unlink()
+            repair(self.folder)
+            assert rows_of(self.folder) == before
             self.catalog = Catalog(self.folder)
 
         @invariant()

@@ -7,15 +7,17 @@ import sys
 import zipfile
 from pathlib import Path
 
+import psutil
 import pytest
 
+from adapter_hub.cli.options import guard
 from adapter_hub.errors import StartupError
 from adapter_hub.folders.config import LoraConfig
 from adapter_hub.model.loading import loader
 from adapter_hub.model.loading.base_name import resolve_base
 from tests.support import tiny
 from tests.support.engines import real_engine
-from tests.support.hubs import COMMAND, PROBE, hub_process, saying
+from tests.support.hubs import COMMAND, PROBE, hub_process, saying, wait_for
 
 ROOT = Path(__file__).parent.parent.parent
 
@@ -48,11 +50,14 @@ def test_the_catalog_commands(hub, base, adapters, expected, tmp_path):
     assert json.loads(hub.cli("add", "team/a", archive, "--json").stdout)["current"] == 2
     assert "Nothing new" in hub.cli("add", "team/a", adapters[1], "--on-server").stdout
     assert "team/a@2" in hub.cli("alias", "local", "team/a@2").stdout
-    assert "team/a@1 is current" in hub.cli("rollback", "team/a").stdout
+    assert "team/a@2 is current, and you" in hub.cli("rollback", "team/a", "--expect", "current=1", expect=1).stderr
+    assert "team/a@1 is current, in place of team/a@2" in hub.cli("rollback", "team/a", "--expect", "current=2").stdout
     assert r"'[bold]x\n'" in hub.cli("show", "team/a").stdout
-    hub.cli("set", "team/a", "prefill=null", "pinned=true")
+    hub.cli("set", "team/a", "--reset", "pinned=true", "--expect", "settings.think=empty")
+    assert hub.ok("GET", "/admin/adapters/team/a")["settings"]["prefill"] is None
+    hub.cli("set", "team/a", "top_k=null")
     assert "pinned" in hub.cli("list").stdout
-    hub.cli("export", "local", tmp_path / "out")
+    assert "Wrote team/a@2" in hub.cli("export", "local", tmp_path / "out").stdout
     assert tiny.chosen_logprobs(tiny.reference(base, tmp_path / "out"), PROBE) == expected[1]
     assert "left alone" in hub.cli("export", "local", tmp_path / "out", expect=1).stderr
     hub.cli("promote", "team/a@2")
@@ -60,6 +65,24 @@ def test_the_catalog_commands(hub, base, adapters, expected, tmp_path):
         assert hub.cli("chat", "local", input="hello").stdout == "[red]hi :smile:\n"
     hub.cli("remove", "team/a")
     assert "There is no model" in hub.cli("show", "team/a", expect=1).stderr
+
+
+def test_a_guard_keeps_a_digest_that_looks_like_a_number_as_text():
+    pairs = ["digest=123456789e12", "current=@2", "target=null", "settings.top_p=0.5", "settings.system=1"]
+    wanted = {"digest": "123456789e12", "current": 2, "target": None, "settings": {"top_p": 0.5, "system": "1"}}
+    assert guard(pairs) == {"expect": wanted}
+
+
+def test_sigterm_to_the_demo_ends_its_trainer(tmp_path):
+    command = [*COMMAND, "demo", "--port", "0", "--data-dir", tmp_path]
+    with psutil.Popen(command, stdout=subprocess.DEVNULL, env=os.environ | {"HF_HUB_OFFLINE": "1"}) as demo:
+        (trainer,) = wait_for(lambda: [c for c in demo.children() if "adapter_hub.demo.train" in c.cmdline()])
+        trainer.suspend()  # so that it cannot end by itself
+        demo.terminate()
+        status, survived = demo.wait(60), trainer.is_running()
+        if survived:
+            trainer.kill()
+    assert (status, survived) == (143, False)
 
 
 def test_no_hub_is_exit_code_3():

@@ -50,6 +50,8 @@ async def status(request: Incoming) -> Json:
     ]
     return {
         "version": __version__,
+        "data_dir": str(hub.settings.data_dir.absolute()),
+        "catalog": hub.catalog.id,
         "default_model": hub.settings.default_model,
         "adapter_memory": hub.settings.adapter_memory,
         "process_memory": process_memory(),

@@ -1,0 +1,154 @@
+"""Builds a new catalog from the journal and from what can still be read of the old one."""
+
+import json
+import sqlite3
+from collections import defaultdict
+from collections.abc import Iterator
+from contextlib import closing, suppress
+from dataclasses import dataclass, field
+from pathlib import Path
+
+from blake3 import blake3
+
+from adapter_hub.catalog.contents import add_content, drop_unused_contents
+from adapter_hub.catalog.database import connect, migrate
+from adapter_hub.catalog.faults import code_of
+from adapter_hub.catalog.integrity import JSON_COLUMNS
+from adapter_hub.catalog.journal import KEYS, Journal, Position, Row, position_of
+from adapter_hub.catalog.store import Store, StoredAdapter
+from adapter_hub.errors import HubError
+from adapter_hub.folders.fit import layout_of
+
+_KEPT_BY_CATALOG_ALONE = ("responses", "datasets", "eval_runs", "eval_results")
+_LAST_ROWID = 2**63 - 1
+
+
+@dataclass
+class Salvage:
+    losses: list[str] = field(default_factory=list)
+    nameless: dict[str, dict[str, str]] = field(default_factory=dict)  # whole adapters, as digest to files
+
+
+def rebuild(old: Path, journal: Journal, store: Store, new: Path) -> Salvage:
+    salvage = Salvage()
+    migrate(new)
+    with closing(connect(old, create=True)) as source, closing(connect(new)) as db:
+        db.execute("BEGIN")
+        reached, replay = journal.position(), journal.replay()
+        known = _position(source)
+        # Where the two disagree, the newer wins. A whole journal also knows what was deleted.
+        journal_leads = reached is not None and (reached == known or reached.is_ahead_of(known))
+        copied = () if journal_leads and replay.is_whole else KEYS
+        if partial := [table for table in (*copied, *_KEPT_BY_CATALOG_ALONE) if not _copy(source, db, table)]:
+            salvage.losses.append(f"Rows of these tables may be lost: {', '.join(partial)}.")
+        for (table, _), row in replay.rows.items():
+            _insert(db, table, row, replace=journal_leads)
+        _mend_contents(db, store, salvage)
+        salvage.losses += _mend_names(db)
+        while orphans := db.execute("PRAGMA foreign_key_check").fetchall():
+            for table, rowid, *_ in orphans:
+                db.execute(f"DELETE FROM {table} WHERE rowid = ?", (rowid,))
+        db.execute("DELETE FROM disposable")  # a row that was lost is no reason to remove a file
+        if reached:  # so that the journal is not ahead, should the machine stop before it is rewritten
+            db.execute("UPDATE state SET catalog = ?, revision = ?", (reached.catalog, reached.revision + 1))
+        db.commit()
+    return salvage
+
+
+def digest_of(blobs: dict[str, str]) -> str:
+    return blake3("".join(f"{blob}  {name}\n" for name, blob in blobs.items()).encode()).hexdigest()
+
+
+def _position(source: sqlite3.Connection) -> Position | None:
+    with suppress(sqlite3.Error):
+        return position_of(source)
+    return None
+
+
+def _copy(source: sqlite3.Connection, db: sqlite3.Connection, table: str) -> bool:
+    """Reads from each end as far as the damage. Returns whether that was all of the table."""
+    is_whole = True
+    for backwards in (False, True):
+        for row in _scan(source, table, backwards):
+            is_whole &= row is not None and _insert(db, table, row)
+        if is_whole:
+            break
+    return is_whole
+
+
+def _scan(source: sqlite3.Connection, table: str, backwards: bool) -> Iterator[Row | None]:
+    """Ends in None at the damage. A query for each row, since a cursor drops the row before an error."""
+    comparison, order, rowid = ("<", "DESC", _LAST_ROWID) if backwards else (">", "ASC", -1)
+    sql = f"SELECT rowid AS _place, * FROM {table} WHERE rowid {comparison} ? ORDER BY rowid {order} LIMIT 1"
+    try:
+        while row := dict(source.execute(sql, (rowid,)).fetchone() or {}):
+            rowid = row.pop("_place")
+            yield row
+    except sqlite3.Error:
+        yield None
+
+
+def _insert(db: sqlite3.Connection, table: str, row: Row, replace: bool = False) -> bool:
+    if any("\0" in str(row.get(column)) for column in JSON_COLUMNS.get(table, ())):
+        return False
+    sql = f"INSERT OR {'REPLACE' if replace else 'IGNORE'} INTO {table} ({', '.join(row)}) VALUES "
+    try:
+        db.execute(f"{sql}({', '.join('?' * len(row))})", list(row.values()))
+    except sqlite3.Error as error:
+        if code_of(error) not in (sqlite3.SQLITE_ERROR, sqlite3.SQLITE_CONSTRAINT):  # a garbled name or value
+            raise
+        return False
+    return True
+
+
+def _mend_contents(db: sqlite3.Connection, store: Store, salvage: Salvage) -> None:
+    """Keeps a version only if its list of files is whole: without its template, it would answer differently."""
+    files: dict[str, dict[str, str]] = defaultdict(dict)
+    for digest, name, blob in db.execute("SELECT digest, name, blob FROM files ORDER BY name"):
+        files[digest][name] = blob
+    whole = {digest: blobs for digest, blobs in files.items() if digest_of(blobs) == digest}
+    db.execute("DELETE FROM contents WHERE layout NOT IN (SELECT id FROM layouts)")
+    for name, version, digest, report in db.execute("SELECT name, version, digest, report FROM versions").fetchall():
+        if digest not in whole or not _has_content(db, store, digest, whole[digest], report):
+            db.execute("DELETE FROM versions WHERE name = ? AND version = ?", (name, version))
+            salvage.losses.append(f"{name}@{version} is lost, since the record of its files is. Register it again.")
+    named = {row[0] for row in db.execute("SELECT digest FROM versions")}
+    salvage.nameless = {digest: blobs for digest, blobs in whole.items() if digest not in named}
+    drop_unused_contents(db)
+
+
+def _has_content(db: sqlite3.Connection, store: Store, digest: str, blobs: dict[str, str], report: str) -> bool:
+    """Works the row out again from the files, if it was lost."""
+    if db.execute("SELECT 1 FROM contents WHERE digest = ?", (digest,)).fetchone():
+        return True
+    try:
+        adapter = StoredAdapter(digest, blobs, {name: store.path(blob) for name, blob in blobs.items()})
+        layout = layout_of(adapter.read().manifest)
+    except HubError:
+        return False
+    add_content(db, digest, blobs, layout, json.loads(report)["trained_on"], adapter.size)
+    return True
+
+
+def _mend_names(db: sqlite3.Connection) -> list[str]:
+    """Nothing is promoted on a guess."""
+    mends = {
+        "The settings of {} are lost, and no version of it is current. Promote one.": """
+            INSERT INTO adapters SELECT name, '{}', NULL, max(version), min(created_at) FROM versions
+            WHERE name NOT IN (SELECT name FROM adapters) GROUP BY name RETURNING name""",
+        "No version of {} is left.": """
+            DELETE FROM adapters WHERE name NOT IN (SELECT name FROM versions) RETURNING name""",
+        "The current version of {} is lost. Promote another.": """
+            UPDATE adapters SET current = NULL
+            WHERE current NOT IN (SELECT version FROM versions WHERE name = adapters.name) RETURNING name""",
+        "The alias {} is lost with its target.": """
+            DELETE FROM aliases WHERE name IS NOT NULL AND NOT EXISTS (
+                SELECT 1 FROM versions WHERE name = aliases.name AND version = coalesce(aliases.version, version)
+            ) RETURNING alias""",
+    }
+    losses = [loss.format(name) for loss, sql in mends.items() for (name,) in db.execute(sql).fetchall()]
+    db.execute(
+        "UPDATE adapters SET last_version = max(last_version, "
+        "(SELECT max(version) FROM versions WHERE name = adapters.name))"
+    )
+    return losses

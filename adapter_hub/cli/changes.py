@@ -1,0 +1,80 @@
+"""Commands that change what a running hub serves."""
+
+from typing import Annotated
+from urllib.parse import quote
+
+import typer
+
+from adapter_hub.cli.adapters import chosen_settings
+from adapter_hub.cli.options import DEFAULT_URL, AsJson, Expect, Key, Name, Url, connect, guard, parse_settings
+from adapter_hub.cli.output import Json, out, print_facts, print_json, print_table, what_is_current
+
+
+def set_settings(
+    name: Annotated[str, typer.Argument(help="An adapter, or `base`.")],
+    settings: Annotated[
+        list[str] | None, typer.Argument(metavar="SETTING=VALUE...", help="null restores a default.")
+    ] = None,
+    reset: Annotated[bool, typer.Option("--reset", help="Restore the default of every other setting.")] = False,
+    expect: Expect = None,
+    url: Url = DEFAULT_URL,
+    key: Key = None,
+    as_json: AsJson = False,
+) -> None:
+    """Change a model's settings, such as think=empty or pinned=true."""
+    if not settings and not reset:
+        raise typer.BadParameter("Give SETTING=VALUE, or --reset.")
+    body = parse_settings(settings) | guard(expect) | ({"reset": True} if reset else {})
+    record = connect(url, key).adapter("PATCH", name, body=body)
+    print_json(record) if as_json else print_facts(chosen_settings(record) or {"settings": "all default"})
+
+
+def remove(name: Name, expect: Expect = None, url: Url = DEFAULT_URL, key: Key = None, as_json: AsJson = False) -> None:
+    """Delete an adapter with all its versions, or one version."""
+    connect(url, key).adapter("DELETE", name, body=guard(expect))
+    print_json({"deleted": name}) if as_json else out.print(f"Deleted {name}.")
+
+
+def alias(
+    alias: Annotated[str | None, typer.Argument(help="Such as local or bfm@prod. Leave out to list all.")] = None,
+    target: Annotated[str | None, typer.Argument(help="NAME follows the current version; NAME@2 stays.")] = None,
+    remove: Annotated[bool, typer.Option("--remove", help="Remove the alias.")] = False,
+    expect: Expect = None,
+    url: Url = DEFAULT_URL,
+    key: Key = None,
+    as_json: AsJson = False,
+) -> None:
+    """Set, move, remove or list aliases."""
+    client = connect(url, key)
+    if bool(alias) != bool(target or remove) or (target and remove) or (expect and not alias):
+        raise typer.BadParameter("Give ALIAS and TARGET, or ALIAS and --remove, or nothing.")
+    if alias:
+        body = {"target": target} | guard(expect)
+        moved = client.call("DELETE" if remove else "PUT", f"/admin/aliases/{quote(alias)}", body)
+        if moved and not as_json and moved.get("previous") not in (None, moved["target"]):
+            out.print(f"{alias} points at {moved['target']}, in place of {moved['previous']}.")
+    listing = client.get("/admin/aliases")
+    print_json(listing) if as_json else print_table(("alias", "target"), listing["aliases"].items())
+
+
+def _print_move(record: Json, as_json: bool) -> None:
+    print_json(record) if as_json else out.print(f"{what_is_current(record)}.")
+
+
+def promote(
+    name: Name,
+    version: Annotated[int | None, typer.Argument(help="Instead of @N. With neither, the newest.")] = None,
+    expect: Expect = None,
+    url: Url = DEFAULT_URL,
+    key: Key = None,
+    as_json: AsJson = False,
+) -> None:
+    """Make a version current. Running requests keep the weights that they began with."""
+    _print_move(connect(url, key).adapter("POST", name, "/promote", {"version": version} | guard(expect)), as_json)
+
+
+def rollback(
+    name: Name, expect: Expect = None, url: Url = DEFAULT_URL, key: Key = None, as_json: AsJson = False
+) -> None:
+    """Go back to the version that was current before."""
+    _print_move(connect(url, key).adapter("POST", name, "/rollback", guard(expect)), as_json)

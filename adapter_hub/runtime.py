@@ -1,0 +1,140 @@
+"""Wiring: settings to a catalog, engines and a hub, and their orderly end. It opens no port."""
+
+import asyncio
+import logging
+import os
+from collections.abc import Awaitable, Callable
+from pathlib import Path
+from typing import Self
+
+from adapter_hub.catalog.catalog import Catalog
+from adapter_hub.core.jobs import Backend
+from adapter_hub.core.steps import Runner
+from adapter_hub.engine.engine import Engine
+from adapter_hub.errors import HubError, ModelNotFound, StartupError
+from adapter_hub.evals.runs import Evaluations
+from adapter_hub.folders.sources import Source
+from adapter_hub.hub.admin import Admin
+from adapter_hub.hub.hub import Hub
+from adapter_hub.hub.models import Base
+from adapter_hub.model.loading.base_name import check_base_exists, resolve_base
+from adapter_hub.settings import Settings
+from adapter_hub.text.formats import Formats
+from adapter_hub.text.templates import Renderer
+
+log = logging.getLogger(__name__)
+OpenBackends = Callable[[Settings], Awaitable[list[Backend]]]
+
+
+def start_engine(settings: Settings, base: str) -> Engine:
+    def open_runner() -> Runner:
+        name = resolve_base(base, settings.quant)
+        if name != base:
+            log.info("Base %s is %s", base, name)
+        check_base_exists(name)
+        from adapter_hub.model import startup
+
+        return startup.open_runner(settings, name, base)
+
+    return Engine(open_runner, settings.adapter_memory, settings.max_adapters)
+
+
+async def open_local_engine(settings: Settings) -> list[Backend]:
+    if len(settings.bases) > 1:
+        raise StartupError("Several bases need Ray. Add --replicas 1, or start a hub for each base.")
+    engine = start_engine(settings, settings.bases[0])
+    await asyncio.shield(asyncio.wrap_future(engine.ready))
+    return [engine]
+
+
+def _open_base(backend: Backend, renderer: Renderer) -> Base:
+    info = backend.info
+    config = Path(info.name, "decision_config.json")
+    files = {config.name: config.read_bytes()} if config.is_file() else {}
+    try:
+        return Base(backend, Formats(info.name, info.end_ids, files, renderer))
+    except Exception as error:
+        raise StartupError(
+            f"The tokenizer of {info.name} cannot be loaded ({error}). Save it beside the model."
+        ) from error
+
+
+class Runtime:
+    """`async with Runtime(settings) as runtime` gives a hub. A server takes the same steps one at a time."""
+
+    hub: Hub  # these three exist once it has started
+    admin: Admin
+    evaluations: Evaluations
+
+    def __init__(self, settings: Settings, open_backends: OpenBackends = open_local_engine) -> None:
+        """Opens the data folder, so that its problems are reported before the base loads."""
+        self._settings, self._open_backends = settings, open_backends
+        self._catalog = Catalog(settings.data_dir)
+        self._renderer = Renderer()
+        self._backends: list[Backend] = []
+
+    async def __aenter__(self) -> Self:
+        try:
+            await self.start()
+        except BaseException:
+            await self.stop_engines()
+            self.close()
+            raise
+        return self
+
+    async def __aexit__(self, *_: object) -> None:
+        await self.evaluations.suspend()
+        await self.stop_engines()
+        self.close()
+
+    async def start(self) -> None:
+        settings = self._settings
+        self._renderer.start()
+        self._backends = await self._open_backends(settings)
+        bases = [await asyncio.to_thread(_open_base, backend, self._renderer) for backend in self._backends]
+        self.hub = Hub(settings, self._catalog, bases)
+        self.admin, self.evaluations = Admin(self.hub), Evaluations(self.hub)
+        await asyncio.to_thread(self._tidy)
+        for name, path in settings.adapters:
+            await self._register(name, path)
+        try:
+            await self.hub.models.exactly(settings.default_model)
+        except HubError as error:
+            when = "until it is registered" if isinstance(error, ModelNotFound) else "until that is mended"
+            log.warning("Requests for the default model will fail %s. %s", when, error)
+        await self.admin.refresh_pins()
+        self.evaluations.resume()
+
+    def _tidy(self) -> None:
+        if problem := self._catalog.unknown_files_problem():
+            log.warning("%s", problem)
+        try:
+            self._catalog.sweep()
+            self.hub.responses.expire()
+        except HubError as error:
+            log.warning("Leftovers were not swept. %s", error)
+
+    async def _register(self, name: str, path: str) -> None:
+        if not os.path.exists(os.path.expanduser(path)) and await self.hub.models.versions_of(name):
+            return log.warning("%s is gone, so %s is served from the catalog's copy.", path, name)
+        try:
+            async with self.admin.workspace() as workspace:
+                record = await self.admin.register(name, Source(path, from_operator=True), {}, workspace)
+        except HubError as error:
+            raise StartupError(f"--adapter {name}={path}: {error}") from error
+        if record.version != record.current:
+            reference = f"{name}@{record.version}"
+            log.warning(
+                "%s is %s, which is not current. To serve it: adapter-hub promote %s", path, reference, reference
+            )
+        for warning in record.report.warnings if record.report else ():
+            log.warning("%s: %s", name, warning)
+
+    async def stop_engines(self) -> None:
+        """Requests still in flight end in an error."""
+        for backend in self._backends:
+            await asyncio.to_thread(backend.close)
+
+    def close(self) -> None:
+        self._renderer.close()
+        self._catalog.close()
