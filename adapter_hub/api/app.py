@@ -12,14 +12,29 @@ from litestar.routes import HTTPRoute
 
 from adapter_hub import __version__
 from adapter_hub.api.admin import catalog, evaluations, status
-from adapter_hub.api.dialects import chat, completions, decisions, llama, models, responses, score
+from adapter_hub.api.dialects import chat, completions, decisions, llama, models, score, tokens
+from adapter_hub.api.dialects.anthropic import routes as anthropic
+from adapter_hub.api.dialects.responses import routes as responses
 from adapter_hub.api.http import wire
 from adapter_hub.api.http.gateway import Gateway
-from adapter_hub.api.http.service import Incoming, Service
+from adapter_hub.api.http.service import Incoming, Service, service_of
 from adapter_hub.api.http.wire import Answer, Json
 from adapter_hub.errors import BadRequest, HubError
 
-DIALECTS = (chat, completions, responses, llama, decisions, score, models, catalog, evaluations, status)
+DIALECTS = (
+    chat,
+    completions,
+    responses,
+    anthropic,
+    llama,
+    tokens,
+    decisions,
+    score,
+    models,
+    catalog,
+    evaluations,
+    status,
+)
 
 
 def _on_error(request: Incoming, caught: Exception) -> Answer:
@@ -31,7 +46,7 @@ def _on_error(request: Incoming, caught: Exception) -> Answer:
     else:
         error = wire.unexpected(caught)
     request.state.log["error"] = error.code
-    code, body = wire.error_reply(request.scope["path"], error)
+    code, body = wire.error_reply(request.scope["path"], error, service_of(request).settings.llama_server_replies)
     return Response(body, status_code=code, headers=headers)
 
 

@@ -15,7 +15,7 @@ def _stream_reply(client: "Client", body: dict[str, Any]) -> str:
     for event in client.events("/v1/chat/completions", **body):
         choice = event["choices"][0]
         errors.print(choice["delta"].get("reasoning_content", ""), style="dim", end="", soft_wrap=True)
-        content += (text := choice["delta"].get("content", ""))
+        content += (text := choice["delta"].get("content") or "")
         print(text, end="\n" if choice["finish_reason"] else "", flush=True)
         if choice["finish_reason"] == "length":
             errors.print("(cut at the token limit)", style="dim")

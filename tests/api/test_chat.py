@@ -8,8 +8,10 @@ import pytest
 import zstandard
 
 from tests.support import tiny
-from tests.support.chats import both_ways
+from tests.support.chats import ACTION, both_ways, tagged
 from tests.support.hubs import HELLO, events_in, running_hub, saying
+
+BOWL = {"type": "function", "function": {"name": "bowl", "parameters": ACTION}}
 
 
 def test_a_reply_is_the_adapters_greedy_text_with_pefts_logprobs_and_true_usage(served, base, adapters):
@@ -22,7 +24,16 @@ def test_a_reply_is_the_adapters_greedy_text_with_pefts_logprobs_and_true_usage(
         assert token.logprob == pytest.approx(wanted[ids[-1]].item(), abs=1e-3)
         assert [top.logprob for top in token.top_logprobs] == pytest.approx(wanted.topk(3).values.tolist(), abs=1e-3)
     assert reply.choices[0].message.content == tiny.make_tokenizer().decode(ids[-12:], skip_special_tokens=True)
-    assert reply.model == "a" and reply.system_fingerprint == served.ok("GET", "/admin/adapters/a")["digest"]
+    assert reply.model == "a" and reply.system_fingerprint.startswith(served.ok("GET", "/admin/adapters/a")["digest"])
+
+
+def test_the_fingerprint_changes_with_the_precision(served, base, tmp_path):
+    with running_hub(base, tmp_path, dtype="bfloat16") as other:
+        prints = [
+            hub.chat(model=model)["system_fingerprint"]
+            for hub, model in ((served, "a"), (served, "base"), (other, "base"))
+        ]
+    assert len(set(prints)) == 3
 
 
 def test_seeds_repeat_and_samples_differ(served):
@@ -45,6 +56,9 @@ ROUTES = {
     "/v1/chat/completions": {"messages": HELLO, "max_tokens": 1},
     "/v1/completions": {"prompt": "a"},
     "/v1/responses": {"input": "a", "max_output_tokens": 1},
+    "/v1/messages": {"messages": HELLO, "max_tokens": 1},
+    "/v1/messages/count_tokens": {"messages": HELLO},
+    "/completions": {"prompt": "a", "n_predict": 1},
     "/completion": {"prompt": "a", "n_predict": 1},
     "/v1/systemone": {"state": "a", "questions": {"q": {"type": "noul"}}},
     "/apply-template": {"messages": HELLO},
@@ -131,10 +145,22 @@ def test_bodies_are_read_whatever_their_type_or_compression(served):
 @pytest.mark.parametrize(
     ("field", "value"),
     [
-        *[("best_of", 3), ("mirostat", 2), ("grammar", "root ::= x"), ("functions", [{}]), ("modalities", ["audio"])],
-        *[("lora", [{"id": 0}]), ("temperature", -1), ("top_p", "high"), ("logit_bias", {"word": 1}), ("n", 0)],
-        *[("messages", []), ("messages", [{"role": "user", "content": [{"type": "image_url"}]}])],
-        *[("tools", [{"type": "web_search"}]), ("tool_choice", "required"), ("response_format", {"type": "yaml"})],
+        ("best_of", 3),
+        ("mirostat", 2),
+        ("grammar", "root ::= x"),
+        ("functions", [{}]),
+        ("modalities", ["audio"]),
+        ("lora", [{"id": 0}]),
+        ("temperature", -1),
+        ("top_p", "high"),
+        ("logit_bias", {"-1": 1}),
+        ("n", 0),
+        ("messages", []),
+        ("messages", [{"role": "user", "content": [{"type": "image_url"}]}]),
+        ("tools", [{"type": "custom", "custom": {"name": "patch"}}]),
+        ("tool_choice", "required"),
+        ("tool_choice", {"type": "web_search"}),
+        ("response_format", {"type": "yaml"}),
     ],
 )
 def test_a_field_that_cannot_be_honoured_is_a_400_that_names_it(served, field, value):
@@ -142,8 +168,61 @@ def test_a_field_that_cannot_be_honoured_is_a_400_that_names_it(served, field, v
     assert (error["param"], error["type"]) == (field, "invalid_request_error")
 
 
-def test_neutral_values_pass_and_unknown_fields_are_named_in_a_header(served):
+def test_neutral_values_hints_and_unknown_fields_pass_and_are_named_in_a_header(served):
     body = {"messages": HELLO, "max_tokens": 1, "best_of": 1, "user": "x", "stream": True, "my_trace": 1}
     response = served.post("/v1/chat/completions", json=body)
-    assert response.headers["x-adapter-hub-ignored"] == "my_trace"
+    assert response.headers["x-adapter-hub-ignored"] == "best_of, user, my_trace"
     assert "timings" in events_in(response)[-1] and response.text.endswith("\n\ndata: [DONE]\n\n")
+
+
+def strict(hub):
+    return openai.OpenAI(base_url=f"{hub.url}/v1", api_key="none", max_retries=0, _strict_response_validation=True)
+
+
+def test_replies_and_chunks_pass_the_sdks_strict_validation_and_the_role_comes_alone(served):
+    body = {"model": "qwen3", "messages": HELLO, "tools": [BOWL], "n": 2, "logprobs": True, "top_logprobs": 1}
+    client, options = strict(served), {"include_usage": True}
+    with saying(served, f"<think>\nHm.\n</think>\n\nOn it.\n{tagged('bowl', '{}')}"):
+        assert client.chat.completions.create(**body).choices[1].finish_reason == "tool_calls"
+        first, *rest = client.chat.completions.create(**body, stream=True, stream_options=options)
+    assert first.choices[0].delta.to_dict() == {"role": "assistant", "content": ""} and rest[-1].usage
+    assert client.completions.create(model="a", prompt="a", logprobs=1).choices[0].logprobs.tokens
+    assert client.models.retrieve("a") in list(client.models.list())
+
+
+def test_a_completion_is_stored_only_if_asked(served):
+    client = strict(served).chat.completions
+    body = {"model": "a", "messages": HELLO, "max_tokens": 4, "temperature": 0}
+    whole, unstored = client.create(**body, store=True, metadata={"run": "7"}), client.create(**body)
+    *_, streamed = client.create(**body, store=True, stream=True)
+    assert client.retrieve(whole.id).choices == client.retrieve(streamed.id).choices == whole.choices
+    assert client.retrieve(whole.id).metadata == {"run": "7"} and client.delete(whole.id).deleted
+    for gone in (whole, unstored):
+        served.refusal(f"/v1/chat/completions/{gone.id}", 404, "GET")
+    served.refusal(f"/v1/responses/{streamed.id}", 404, "GET")
+
+
+def test_allowed_tools_limit_the_calls_and_leave_the_prompt_alone(served):
+    tools = [{"type": "function", "function": BOWL["function"] | {"name": name}} for name in ("bat", "bowl", "field")]
+    body = {"model": "qwen3", "tools": [*tools, {"type": "web_search"}], "reasoning_effort": "none"}
+    for tool in tools:
+        choice = {"type": "allowed_tools", "allowed_tools": {"mode": "required", "tools": [tool]}}
+        reply = both_ways(served, **body, tool_choice=choice, parallel_tool_calls=False)
+        assert [call.function.name for call in reply.choices[0].message.tool_calls] == [tool["function"]["name"]]
+    assert served.prompt(**body, tool_choice=choice) == served.prompt(**body | {"tools": tools})
+
+
+def test_a_keyword_that_cannot_be_enforced_is_refused_only_under_strict(served):
+    path = {"type": "object", "properties": {"file": {"type": "string", "format": "path"}}, "required": ["file"]}
+    for is_strict, status in ((False, 200), (True, 400)):
+        function = {"name": "read", "parameters": path, "strict": is_strict}
+        body = {"messages": HELLO, "max_tokens": 1, "tools": [{"function": function}], "tool_choice": "required"}
+        assert served.post("/v1/chat/completions", json=body).status_code == status
+
+
+def test_an_assistants_reasoning_is_read_under_either_name(served):
+    def prompt(field):
+        turn = {"role": "assistant", field: "Hm.", "tool_calls": [{"function": {"name": "bowl"}}]}
+        return served.prompt(model="qwen3", messages=[*HELLO, turn, {"role": "tool", "content": "wet"}])["prompt"]
+
+    assert "Hm." in prompt("reasoning") == prompt("reasoning_content")

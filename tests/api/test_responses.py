@@ -1,34 +1,20 @@
-"""The Responses API, checked against the Open Responses types and through the official client."""
+"""The Responses API, checked against the types of OpenAI and of Open Responses."""
 
 import json
 
 import openai
 import pytest
+from openai.types.responses import Response
 from openresponses_types import types
 
 from adapter_hub.errors import OutOfMemory
+from tests.api.helpers import stream
+from tests.support import tiny
 from tests.support.chats import ACTION, tagged
-from tests.support.hubs import events_in, running_hub, saying
+from tests.support.hubs import HELLO, events_in, running_hub, saying
 
 TOOLS = [{"type": "function", "name": "bowl", "description": "Bowl.", "parameters": ACTION}]
 SAID = f"<think>\nHm.\n</think>\n\nOn it.\n{tagged('bowl', '{}')}"
-
-
-def validate(event):
-    # Open Responses calls OpenAI's and gpt-oss's `reasoning_text` events `reasoning`.
-    kind = event["type"].replace("reasoning_text", "reasoning")
-    name = "".join(word.title() for word in kind.replace("_", ".").split("."))
-    getattr(types, f"{name}StreamingEvent").model_validate(event | {"type": kind})
-
-
-def stream(hub, **body):
-    response = hub.post("/v1/responses", json=body | {"stream": True})
-    events = events_in(response)
-    assert [line[7:] for line in response.text.split("\n") if line.startswith("event: ")] == [e["type"] for e in events]
-    assert [event["sequence_number"] for event in events] == list(range(len(events))) and "[DONE]" not in response.text
-    for event in events:
-        validate(event)
-    return events
 
 
 def without_ids(output):
@@ -36,7 +22,7 @@ def without_ids(output):
 
 
 def test_the_stream_is_valid_in_order_and_adds_up_to_the_unstreamed_body(served):
-    body = {"model": "qwen2_5", "input": "hello", "tools": TOOLS, "metadata": {"debug": True}, "top_logprobs": 1}
+    body = {"model": "qwen2_5", "input": "hello", "tools": TOOLS, "metadata": {"run": "7"}, "top_logprobs": 1}
     with saying(served, SAID):
         whole, events = served.ok("POST", "/v1/responses", **body), stream(served, **body)
         with served.openai.responses.stream(model="qwen2_5", input="hello", tools=TOOLS) as helper:
@@ -51,7 +37,37 @@ def test_the_stream_is_valid_in_order_and_adds_up_to_the_unstreamed_body(served)
             texts[event["item"]["id"]] = ""
         elif event["type"].endswith(".delta"):
             texts[event["item_id"]] += event["delta"]
-    assert list(texts.values()) == ["Hm.", "On it.", "{}"] and whole["metadata"] == {"debug": True}
+    assert list(texts.values()) == ["Hm.", "On it.", "{}"] and whole["metadata"] == {"run": "7"}
+    Response.model_validate(whole)
+    debugging = served.ok("POST", "/v1/responses", input="a", max_output_tokens=1, metadata={"debug": True})
+    assert debugging["metadata"] == {"debug": True}  # as gpt-oss's pages send it
+
+
+def test_logprobs_are_pefts_in_the_body_the_stream_and_the_store(served, base, adapters):
+    body = {"model": "a", "temperature": 0, "top_logprobs": 3}
+    wanted = served.chat(**body, max_tokens=12, return_token_ids=True)
+    prompt, ids = wanted["prompt_token_ids"], wanted["choices"][0]["token_ids"]
+    rows = tiny.logprobs(tiny.reference(base, adapters[0]), prompt + ids)[len(prompt) - 1 : -1]
+    whole = served.ok("POST", "/v1/responses", **body, input=HELLO, max_output_tokens=12)
+    events = stream(served, **body, input=HELLO, max_output_tokens=12)
+    stored = served.get(f"/v1/responses/{whole['id']}").json()
+    streamed = [entry for event in events if event["type"].endswith("text.delta") for entry in event["logprobs"]]
+    for entries in (streamed, *(reply["output"][0]["content"][0]["logprobs"] for reply in (whole, stored))):
+        for entry, row, token in zip(entries, rows, ids, strict=True):
+            assert entry["logprob"] == pytest.approx(row[token].item(), abs=1e-3)
+            tops = [top["logprob"] for top in entry["top_logprobs"]]
+            assert tops == pytest.approx(row.topk(3).values.tolist(), abs=1e-3)
+
+
+@pytest.mark.parametrize("text", ["🏏 hello 🏏", "hello hello hello hello hello\n\nworld <b>"])
+def test_a_texts_logprobs_spell_that_text_even_where_a_token_has_no_text_yet(served, text):
+    body = {"model": "qwen3", "input": text, "tools": TOOLS, "include": ["message.output_text.logprobs"]}
+    body["reasoning"] = {"effort": "high"}
+    with saying(served, f"<think>\n{text}\n</think>\n\n{text}\n{tagged('bowl', '{}')}"):
+        replies = [served.ok("POST", "/v1/responses", **body), stream(served, **body)[-1]["response"]]
+    for reply in replies:
+        (part,) = reply["output"][1]["content"]
+        assert b"".join(bytes(entry["bytes"]) for entry in part["logprobs"]).decode() == part["text"] == text
 
 
 def test_a_stored_response_continues_as_its_items_sent_back_would(served):
@@ -69,6 +85,8 @@ def test_a_stored_response_continues_as_its_items_sent_back_would(served):
     assert chained == prompt_of_next(input=[{"role": "user", "content": "hello"}, *first.output, result])
     assert f"On it.\n{tagged('bowl', '{}')}" in chained and "wicket" in chained and "Once." not in chained
     assert served.openai.responses.retrieve(first.id) == first
+    with pytest.raises(openai.BadRequestError, match="stream"):
+        served.openai.responses.retrieve(first.id, stream=True)
     served.openai.responses.delete(first.id)
     with pytest.raises(openai.NotFoundError):
         served.openai.responses.retrieve(first.id)
@@ -95,15 +113,18 @@ def test_a_text_format_is_enforced(served):
     text = {"format": {"type": "json_schema", "name": "action", "schema": ACTION, "strict": True}}
     done = stream(served, model="qwen3", input="hello", text=text)[-1]["response"]
     assert set(json.loads(done["output"][0]["content"][0]["text"])) == {"bowler", "overs"}
+    assert done["text"]["format"]["schema"] == ACTION
 
 
 @pytest.mark.parametrize(
     ("body", "named"),
     [
-        ({"tools": [{"type": "browser_search"}]}, "browser_search"),
-        ({"tools": [{"type": "code_interpreter"}]}, "code_interpreter"),
+        ({"tools": [{"type": "browser_search"}], "tool_choice": "required"}, "browser_search"),
+        ({"tools": TOOLS, "tool_choice": {"type": "code_interpreter"}}, "code_interpreter"),
+        ({"tool_choice": {"type": "allowed_tools", "mode": "required", "tools": [{"type": "mcp"}]}}, "mcp"),
+        ({"tools": [{"name": "a__b"}, {"type": "namespace", "name": "a", "tools": [{"name": "b"}]}]}, "a__b"),
         ({"background": True}, "background"),
-        ({"truncation": "auto"}, "truncation"),
+        ({"truncation": "auto", "input": "hello world " * 5000}, "prompt is too long"),
         ({"input": [{"type": "item_reference", "id": "x"}]}, "item_reference"),
         ({"input": [{"type": "function_call_output", "call_id": "lost", "output": ""}]}, "lost"),
     ],

@@ -1,143 +1,203 @@
 """OpenAI's chat completions."""
 
 import asyncio
-import secrets
-import time
-from collections.abc import AsyncIterator, Callable
-from typing import Annotated, Any
+from collections import Counter
+from collections.abc import AsyncIterator, Sequence
+from typing import Any
 
-from litestar import Response, post
-from msgspec import Meta
+from litestar import delete, get, post
+from litestar.params import FromPath
 
-from adapter_hub.api.dialects.messages import Effort, Messages, ToolChoice, read_chat, read_messages
-from adapter_hub.api.dialects.sampling import UNSUPPORTED, Alternatives, CompletionFields
-from adapter_hub.api.http import wire
+from adapter_hub.api.dialects.choices import Chunks, envelope, totals
+from adapter_hub.api.dialects.known_fields import NOT_HONOURED
+from adapter_hub.api.dialects.logprobs import shown_tokens, token_logprobs
+from adapter_hub.api.dialects.messages import Effort, Messages, read_messages, read_thinking
+from adapter_hub.api.dialects.sampling import Alternatives, CompletionFields, Count
+from adapter_hub.api.dialects.tools import ToolChoice, Toolset
+from adapter_hub.api.http import sending, wire
 from adapter_hub.api.http.bodies import read_body
-from adapter_hub.api.http.service import Incoming, hub_of
+from adapter_hub.api.http.fields import FieldSorter
+from adapter_hub.api.http.service import Incoming, hub_of, service_of
 from adapter_hub.api.http.wire import Answer, Json
-from adapter_hub.hub.generation import Generation
+from adapter_hub.core.jobs import Token
+from adapter_hub.errors import NotFound
 from adapter_hub.hub.models import Model
 from adapter_hub.hub.reply import Delta, Reply
 from adapter_hub.hub.requests import render
 from adapter_hub.text.chat import Chat
+from adapter_hub.text.prompts import Prompt
 
 
-class ChatBody(CompletionFields, kw_only=True):
-    messages: Messages
-    max_completion_tokens: Annotated[int, Meta(ge=1)] | None = None
-    logprobs: bool = False
-    top_logprobs: Alternatives | None = None
-    tools: list[dict[str, Any]] = []
+class ConversationFields(CompletionFields, kw_only=True):
+    tools: list[Any] = []
     tool_choice: ToolChoice = "auto"
     parallel_tool_calls: bool = True
-    response_format: dict[str, Any] = {}
     reasoning_effort: Effort | None = None
-    chat_template_kwargs: dict[str, Any] = {}
+    chat_template_kwargs: Json = {}
+    continue_final_message: bool | None = None
+    add_generation_prompt: bool | None = None
 
-    def chat(self) -> Chat:
-        messages = read_messages(self.messages)
-        return read_chat(self, messages, self.response_format, "response_format", self.reasoning_effort)
-
-
-def envelope(prefix: str, kind: str, model: Model) -> Json:
-    stamp = {"id": f"{prefix}-{secrets.token_hex(12)}", "object": kind, "created": int(time.time())}
-    return stamp | wire.identity(model) | {"system_fingerprint": model.digest or "base"}
-
-
-async def stream_choices(
-    head: Json, generation: Generation, choices_of: Callable[[Delta], list[Json]], wants_usage: bool
-) -> AsyncIterator[bytes]:
-    """The last chunk carries the timings: the one with the usage, if that was asked for."""
-    replies = generation.replies
-    async for delta in generation.deltas():
-        chunks = [head | {"choices": [choice]} for choice in choices_of(delta)]
-        if delta.finish and all(reply.finish for reply in replies):
-            if wants_usage:
-                chunks.append(head | {"choices": [], "usage": wire.usage(replies)})
-            chunks[-1]["timings"] = wire.timings(replies)
-        if chunks:
-            yield b"".join(map(wire.event, chunks))
-    yield wire.DONE
+    def chat(self, messages: list[Any], sorter: FieldSorter) -> Chat:
+        toolset = Toolset(sorter)
+        toolset.add(self.tools)
+        return Chat(
+            read_messages(messages, sorter),
+            parallel_calls=self.parallel_tool_calls,
+            continue_final_message=self.continue_final_message,
+            add_generation_prompt=self.add_generation_prompt,
+            **toolset.choose(self.tool_choice),
+            **read_thinking(self.chat_template_kwargs, self.reasoning_effort),
+        )
 
 
-def _logprobs(reply: Reply, delta: Delta | None = None) -> Json | None:
-    if reply.plan.job.top_logprobs is None:
-        return None
-    return {"content": wire.shown_logprobs(reply, (delta or reply).tokens), "refusal": None}
+class ChatBody(ConversationFields, kw_only=True):
+    messages: Messages
+    max_completion_tokens: Count | None = None
+    logprobs: bool = False
+    top_logprobs: Alternatives | None = None
+    store: bool = False
+    metadata: Json = {}
 
 
-def _choice(reply: Reply) -> Json:
-    message: Json = {"role": "assistant", "content": reply.content or (None if reply.calls else "")}
-    if reasoning := reply.text_of("reasoning"):
-        message["reasoning_content"] = reasoning
-    if reply.calls:
-        message["tool_calls"] = [
-            {"id": call.id, "type": "function", "function": {"name": call.name, "arguments": call.arguments}}
-            for call in reply.calls
-        ]
-    return {
-        "index": reply.index,
-        "message": message,
-        "logprobs": _logprobs(reply),
-        "finish_reason": reply.finish,
-    }
+class _Choices:
+    def __init__(self, body: ChatBody, first_content: str | None) -> None:
+        self._body, self._first_content = body, first_content
+        self._calls: Counter[int] = Counter()  # streamed so far, by choice
 
+    def _about(self, reply: Reply, tokens: Sequence[Token]) -> Json:
+        about: Json = {"index": reply.index, "logprobs": None}
+        if reply.plan.job.top_logprobs is not None:
+            as_ids = self._body.return_tokens_as_token_ids
+            entries = [token_logprobs(reply.model, token, as_ids=as_ids) for token in shown_tokens(reply, tokens)]
+            about["logprobs"] = {"content": entries, "refusal": None}
+        if self._body.return_token_ids:
+            about["token_ids"] = [token.id for token in tokens]
+        return about
 
-def _streamed_choices(delta: Delta) -> list[Json]:
-    reply = delta.reply
-    change: Json = {"role": "assistant", "content": ""} if delta.is_first else {}
-    calls: dict[int, Json] = {}
-    index = len(reply.calls) - 1 - sum(piece.kind == "call" for piece in delta.pieces)
-    for piece in delta.pieces:
-        if piece.kind == "call":
-            index += 1
-            function = {"name": piece.text, "arguments": ""}
-            calls[index] = {
-                "index": index,
-                "id": reply.calls[index].id,
-                "type": "function",
-                "function": function,
-            }
-        elif piece.kind == "arguments":
-            call = calls.setdefault(index, {"index": index, "function": {"arguments": ""}})
-            call["function"]["arguments"] += piece.text
-        else:
-            key = "content" if piece.kind == "content" else "reasoning_content"
-            change[key] = change.get(key, "") + piece.text
-    if calls:
-        change["tool_calls"] = list(calls.values())
-    logprobs = _logprobs(reply, delta)
-    choices: list[Json] = []
-    if change or (logprobs and logprobs["content"]):
-        choices.append({"index": reply.index, "delta": change, "logprobs": logprobs, "finish_reason": None})
-    if delta.finish:
-        choices.append({"index": reply.index, "delta": {}, "logprobs": None, "finish_reason": delta.finish})
-    return choices
+    def _prompt_ids(self, reply: Reply) -> Json:
+        return {"prompt_token_ids": reply.plan.job.prompt} if self._body.return_token_ids else {}
+
+    def _whole_choice(self, reply: Reply) -> Json:
+        message: Json = {"role": "assistant", "content": reply.content or (None if reply.calls else "")}
+        if reasoning := reply.text_of("reasoning"):
+            message["reasoning_content"] = reasoning
+        if reply.calls:
+            message["tool_calls"] = [
+                {"id": call.id, "type": "function", "function": {"name": call.name, "arguments": call.arguments}}
+                for call in reply.calls
+            ]
+        return self._about(reply, reply.tokens) | {"message": message, "finish_reason": reply.finish}
+
+    def whole(self, replies: Sequence[Reply]) -> Json:
+        choices = [self._whole_choice(reply) for reply in replies]
+        return {"choices": choices} | self._prompt_ids(replies[0]) | totals(replies)
+
+    def _change(self, delta: Delta) -> Json:
+        reply, change = delta.reply, dict[str, Any]()
+        calls: dict[int, Json] = {}
+        for piece in delta.pieces:
+            self._calls[reply.index] += piece.kind == "call"
+            index = self._calls[reply.index] - 1
+            if piece.kind == "call":
+                function = {"name": piece.text, "arguments": ""}
+                calls[index] = {"index": index, "id": reply.calls[index].id, "type": "function", "function": function}
+            elif piece.kind == "arguments":
+                call = calls.setdefault(index, {"index": index, "function": {"arguments": ""}})
+                call["function"]["arguments"] += piece.text
+            else:
+                key = "content" if piece.kind == "content" else "reasoning_content"
+                change[key] = change.get(key, "") + piece.text
+        return change | ({"tool_calls": list(calls.values())} if calls else {})
+
+    def parts(self, delta: Delta) -> list[Json]:
+        """The role and the finish each have a chunk to themselves: clients look for no text there."""
+        reply, parts = delta.reply, []
+        bare = {"index": reply.index, "delta": {}, "logprobs": None, "finish_reason": None}
+        if delta.is_first:
+            role = {"role": "assistant", "content": self._first_content}
+            parts.append({"choices": [bare | {"delta": role}]} | self._prompt_ids(reply))
+        choice = bare | self._about(reply, delta.tokens) | {"delta": self._change(delta)}
+        if choice["delta"] or choice.get("token_ids") or (choice["logprobs"] or {}).get("content"):
+            parts.append({"choices": [choice]})
+        if delta.finish:
+            parts.append({"choices": [bare | {"finish_reason": delta.finish}]})
+        return parts
 
 
 @post("/v1/chat/completions", status_code=200, opt={"body": ChatBody})
 async def chat_completions(request: Incoming) -> Answer:
     """Answer a conversation, as OpenAI's chat completions do."""
-    body = await read_body(request, ChatBody, UNSUPPORTED)
-    model = await wire.choose_model(request, body.model)
+    hub, body = hub_of(request), await read_body(request, ChatBody, NOT_HONOURED)
+    model, sorter = await wire.choose_model(request, body.model), wire.sorter_of(request)
+    if body.metadata and not body.store:
+        sorter.ignore("metadata")
     top_logprobs = (body.top_logprobs or 0) if body.logprobs or body.top_logprobs else None
-    wanted = body.request(body.chat(), body.max_completion_tokens, top_logprobs=top_logprobs)
-    generation = await hub_of(request).generate(model, wanted)
+    wanted = await asyncio.to_thread(
+        lambda: body.request(
+            model, body.chat(body.messages, sorter), sorter, body.max_completion_tokens, top_logprobs=top_logprobs
+        )
+    )
+    generation = await hub.generate(model, wanted)
+    head = envelope("chatcmpl", "chat.completion", model)
+    choices = _Choices(body, None if service_of(request).settings.llama_server_replies else "")
+
+    def finish() -> Json:
+        whole = head | choices.whole(generation.replies)
+        if body.store:
+            hub.responses.save(whole | {"metadata": body.metadata}, [])
+        return whole
+
+    async def events() -> AsyncIterator[bytes]:
+        chunks = Chunks(head | {"object": "chat.completion.chunk"}, body, generation.replies, choices.parts)
+        async for encoded in sending.encode_deltas(generation, chunks.encode):
+            yield encoded
+        if body.store:
+            await asyncio.to_thread(finish)
+        yield wire.DONE
+
     if body.stream:
-        head = envelope("chatcmpl", "chat.completion.chunk", model)
-        return wire.stream(request, stream_choices(head, generation, _streamed_choices, body.wants_usage))
-    replies = await generation.wait()
-    totals = {"usage": wire.usage(replies), "timings": wire.timings(replies)}
-    return Response(envelope("chatcmpl", "chat.completion", model) | {"choices": list(map(_choice, replies))} | totals)
+        return sending.stream(request, events())
+    await generation.wait()
+    return await sending.whole(finish)
+
+
+def _check_id(completion_id: str) -> None:
+    if not completion_id.startswith("chatcmpl-"):  # the store holds Responses too
+        raise NotFound(f"{completion_id[:80]!r} is not the id of a chat completion. Those begin with chatcmpl-.")
+
+
+@get("/v1/chat/completions/{completion_id:str}")
+async def get_completion(request: Incoming, completion_id: FromPath[str]) -> Answer:
+    """A chat completion that was made with `store: true`."""
+    _check_id(completion_id)
+    return sending.json_bytes(await asyncio.to_thread(hub_of(request).responses.body, completion_id))
+
+
+@delete("/v1/chat/completions/{completion_id:str}", status_code=200)
+async def delete_completion(request: Incoming, completion_id: FromPath[str]) -> Json:
+    """Delete a stored chat completion."""
+    _check_id(completion_id)
+    await asyncio.to_thread(hub_of(request).responses.delete, completion_id)
+    return {"id": completion_id, "object": "chat.completion.deleted", "deleted": True}
+
+
+async def _render(request: Incoming) -> tuple[Model, Prompt]:
+    body = await read_body(request, ChatBody, NOT_HONOURED)
+    model = await wire.choose_model(request, body.model)
+    return model, await asyncio.to_thread(lambda: render(model, body.chat(body.messages, wire.sorter_of(request))))
 
 
 @post("/apply-template", status_code=200, opt={"body": ChatBody})
-async def apply_template(request: Incoming) -> Json:
+async def apply_template(request: Incoming) -> Answer:
     """The exact prompt, and its token ids, that a chat request would be answered from."""
-    body = await read_body(request, ChatBody, UNSUPPORTED)
-    model = await wire.choose_model(request, body.model)
-    prompt = await asyncio.to_thread(render, model, body.chat())
-    return wire.identity(model) | {"prompt": prompt.text, "tokens": prompt.ids}
+    model, prompt = await _render(request)
+    return await sending.whole(lambda: wire.identity(model) | {"prompt": prompt.text, "tokens": prompt.ids})
 
 
-ROUTES = (chat_completions, apply_template)
+@post("/v1/chat/completions/input_tokens", status_code=200, opt={"body": ChatBody})
+async def count_chat_tokens(request: Incoming) -> Json:
+    """The length in tokens of a chat request's prompt."""
+    return wire.input_tokens(*await _render(request))
+
+
+ROUTES = (chat_completions, get_completion, delete_completion, apply_template, count_chat_tokens)

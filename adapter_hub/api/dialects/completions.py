@@ -1,98 +1,148 @@
 """OpenAI's text completions."""
 
-from collections import defaultdict
+import asyncio
+import dataclasses
+from collections.abc import Sequence
 
-from litestar import Response, post
+from litestar import post
 
-from adapter_hub.api.dialects.chat import envelope, stream_choices
-from adapter_hub.api.dialects.sampling import UNSUPPORTED, Alternatives, CompletionFields
-from adapter_hub.api.http import wire
+from adapter_hub.api.dialects.choices import Chunks, envelope, totals
+from adapter_hub.api.dialects.known_fields import NOT_HONOURED
+from adapter_hub.api.dialects.logprobs import encoded, finite, spell
+from adapter_hub.api.dialects.sampling import Alternatives, CompletionFields
+from adapter_hub.api.http import sending, wire
 from adapter_hub.api.http.bodies import read_body
 from adapter_hub.api.http.service import Incoming, hub_of
 from adapter_hub.api.http.wire import Answer, Json
 from adapter_hub.core.jobs import Token
 from adapter_hub.errors import BadRequest, LimitExceeded
-from adapter_hub.hub.reply import Delta
-from adapter_hub.hub.requests import RawPrompt
+from adapter_hub.hub.generation import Generation
+from adapter_hub.hub.models import Model
+from adapter_hub.hub.reply import Delta, Reply
+from adapter_hub.hub.requests import RawPrompt, Request, encode
 from adapter_hub.settings import MAX_PROMPTS
 
-WirePrompt = str | list[str | int | list[int]]
 _DEFAULT_TOKENS = 16  # OpenAI's
 
 
 class CompletionBody(CompletionFields, kw_only=True):
-    prompt: WirePrompt
+    prompt: str | list[str | int | list[int]]
     echo: bool = False
     logprobs: Alternatives | None = None
+    add_special_tokens: bool = True
+
+    @property
+    def alternatives(self) -> int | None:
+        return self.logprobs
+
+    def prompts(self, model: Model) -> list[RawPrompt]:
+        if isinstance(self.prompt, str):
+            return [self.prompt]
+        ids = [part for part in self.prompt if isinstance(part, int)]
+        if len(ids) == len(self.prompt):
+            return [ids]
+        if ids:
+            raise BadRequest("prompt mixes token ids with other things. Give text, ids, or a list of either.", "prompt")
+        check_prompt_count(len(self.prompt))
+        return [part for part in self.prompt if not isinstance(part, int)]
+
+    def default_limit(self, model: Model) -> int | None:
+        has_limit = any(limit is not None for limit in (self.max_tokens, self.n_predict, model.settings.max_tokens))
+        return None if has_limit else _DEFAULT_TOKENS
 
 
-def split_prompts(prompt: WirePrompt) -> list[RawPrompt]:
-    if isinstance(prompt, str):
-        return [prompt]
-    ids = [part for part in prompt if isinstance(part, int)]
-    if len(ids) == len(prompt):
-        return [ids]
-    if ids:
-        raise BadRequest("prompt mixes token ids with other things. Give text, ids, or a list of either.", "prompt")
-    if len(prompt) > MAX_PROMPTS:
+def check_prompt_count(count: int) -> None:
+    if count > MAX_PROMPTS:
         raise LimitExceeded(f"prompt is over the limit of {MAX_PROMPTS} prompts. Send several requests.", "prompt")
-    return [part for part in prompt if not isinstance(part, int)]
 
 
-class _Choices:
+class TextChoices:
     def __init__(self, body: CompletionBody, prompts: list[RawPrompt]) -> None:
         self._body, self._prompts = body, prompts
-        self._offsets: dict[int, int] = defaultdict(int)
+        self._offsets: dict[int, int] = {}
 
-    def of(self, delta: Delta) -> list[Json]:
+    def prompt_text(self, reply: Reply) -> str:
+        prompt = self._prompts[reply.index // (self._body.n_cmpl or self._body.n)]
+        return prompt if isinstance(prompt, str) else reply.model.text.format.vocabulary.decode(prompt)
+
+    def _logprobs(self, reply: Reply, tokens: Sequence[Token], unscored: Token | None = None) -> Json | None:
+        if self._body.logprobs is None:
+            return None
+        model, as_ids = reply.model, self._body.return_tokens_as_token_ids
+        logprobs: Json = {name: [] for name in ("tokens", "token_logprobs", "top_logprobs", "text_offset")}
+        for token in tokens:
+            top: dict[str, float] = {}
+            for other, logprob in (*token.top, (token.id, token.logprob)):
+                # Bytes that are not text alone all read as U+FFFD; the likeliest, the first, keeps the key.
+                top.setdefault(spell(model, other, as_ids), finite(logprob))
+            logprobs["tokens"].append(spell(model, token.id, as_ids))
+            logprobs["token_logprobs"].append(None if token is unscored else finite(token.logprob))
+            logprobs["top_logprobs"].append(None if token is unscored else encoded(top))
+            logprobs["text_offset"].append(self._offsets[reply.index])
+            self._offsets[reply.index] += len(spell(model, token.id))
+        return logprobs
+
+    def choice(self, delta: Delta) -> Json:
         reply, body = delta.reply, self._body
-        vocabulary = reply.model.text.format.vocabulary
-        text = "".join(piece.text for piece in delta.pieces)
-        tokens: list[Token] = delta.tokens
+        text, tokens = "".join(piece.text for piece in delta.pieces), delta.tokens
         unscored = None  # nothing comes before a prompt's first token to predict it
-        if delta.is_first:
-            prompt = self._prompts[reply.index // body.n]
-            spelled = prompt if isinstance(prompt, str) else vocabulary.decode(prompt)
-            self._offsets[reply.index] = 0 if body.echo else len(spelled)
-            if body.echo:
-                unscored = Token(reply.plan.job.prompt[0])
-                text, tokens = spelled + text, [unscored, *reply.scores, *tokens]
-        logprobs: Json | None = None
-        if body.logprobs is not None:
-            logprobs = {name: [] for name in ("tokens", "token_logprobs", "top_logprobs", "text_offset")}
-            for token in tokens:
-                # Bytes that are not text alone all read as U+FFFD; the likeliest of them keeps the key.
-                ranked = sorted([*token.top, (token.id, token.logprob)], key=lambda pair: pair[1])
-                top = {vocabulary.text_of(other): wire.finite(logprob) for other, logprob in ranked}
-                logprobs["tokens"].append(vocabulary.text_of(token.id))
-                logprobs["token_logprobs"].append(None if token is unscored else wire.finite(token.logprob))
-                logprobs["top_logprobs"].append(None if token is unscored else dict(reversed(top.items())))
-                logprobs["text_offset"].append(self._offsets[reply.index])
-                self._offsets[reply.index] += len(logprobs["tokens"][-1])
-        if not (text or logprobs or delta.finish):
-            return []
-        return [{"index": reply.index, "text": text, "logprobs": logprobs, "finish_reason": delta.finish}]
+        if delta.is_first and body.echo:
+            unscored, self._offsets[reply.index] = Token(reply.plan.job.prompt[0]), 0
+            text, tokens = self.prompt_text(reply) + text, [unscored, *reply.scores, *tokens]
+        elif delta.is_first and body.logprobs is not None:
+            self._offsets[reply.index] = len(self.prompt_text(reply))
+        logprobs = self._logprobs(reply, tokens, unscored)
+        choice = {"index": reply.index, "text": text, "logprobs": logprobs, "finish_reason": delta.finish}
+        if body.return_token_ids:
+            choice["token_ids"] = [token.id for token in delta.tokens]
+            choice["prompt_token_ids"] = reply.plan.job.prompt if delta.is_first else None
+        return choice
+
+    def whole(self, replies: Sequence[Reply]) -> Json:
+        return {"choices": [encoded(self.choice(reply.as_delta())) for reply in replies]} | totals(replies)
+
+    def parts(self, delta: Delta) -> list[Json]:
+        choices = [self.choice(step) for step in finish_apart(delta)]
+        shown = ("text", "logprobs", "token_ids", "finish_reason")
+        return [{"choices": [choice]} for choice in choices if any(map(choice.get, shown))]
+
+
+def finish_apart(delta: Delta) -> list[Delta]:
+    """Clients look for no text in the chunk that ends a stream."""
+    if not delta.finish:
+        return [delta]
+    return [dataclasses.replace(delta, finish=None), Delta(delta.reply, finish=delta.finish)]
+
+
+async def start(request: Incoming, body: CompletionBody) -> tuple[Generation, TextChoices]:
+    model, sorter = await wire.choose_model(request, body.model), wire.sorter_of(request)
+    prompts = await asyncio.to_thread(body.prompts, model)
+    score_from = 1 if body.echo and body.logprobs is not None else None
+
+    def requests() -> list[Request]:
+        shared = body.request(
+            model, "", sorter, body.default_limit(model), top_logprobs=body.alternatives, score_from=score_from
+        )
+        return [
+            dataclasses.replace(shared, prompt=prompt if body.add_special_tokens else encode(model, prompt, False))
+            for prompt in prompts
+        ]
+
+    generation = await hub_of(request).generate(model, *await asyncio.to_thread(requests))
+    return generation, TextChoices(body, prompts)
 
 
 @post("/v1/completions", status_code=200, opt={"body": CompletionBody})
 async def completions(request: Incoming) -> Answer:
     """Continue text or token ids, with no template. With `echo` and `logprobs`, score the prompt."""
-    body = await read_body(request, CompletionBody, UNSUPPORTED)
-    model = await wire.choose_model(request, body.model)
-    prompts = split_prompts(body.prompt)
-    unlimited = body.max_tokens is None and body.n_predict is None and model.settings.max_tokens is None
-    options = {
-        "top_logprobs": body.logprobs,
-        "score_from": 1 if body.echo and body.logprobs is not None else None,
-    }
-    requests = [body.request(prompt, _DEFAULT_TOKENS if unlimited else None, **options) for prompt in prompts]
-    generation = await hub_of(request).generate(model, *requests)
-    head, choices = envelope("cmpl", "text_completion", model), _Choices(body, prompts)
+    body = await read_body(request, CompletionBody, NOT_HONOURED)
+    generation, choices = await start(request, body)
+    head = envelope("cmpl", "text_completion", generation.replies[0].model)
     if body.stream:
-        return wire.stream(request, stream_choices(head, generation, choices.of, body.wants_usage))
+        chunks = Chunks(head, body, generation.replies, choices.parts)
+        return sending.stream(request, sending.encode_deltas(generation, chunks.encode, last=wire.DONE))
     replies = await generation.wait()
-    whole = [choice for reply in replies for choice in choices.of(reply.as_delta())]
-    return Response(head | {"choices": whole, "usage": wire.usage(replies), "timings": wire.timings(replies)})
+    return await sending.whole(lambda: head | choices.whole(replies))
 
 
 ROUTES = (completions,)

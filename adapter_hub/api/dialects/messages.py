@@ -1,28 +1,43 @@
-"""OpenAI's messages, tools and formats, read into a neutral conversation."""
+"""OpenAI's messages, read into a neutral conversation."""
 
 import json
-import re
 from typing import Annotated, Any, Literal
 
+import msgspec
 from msgspec import Meta, Struct
 
-from adapter_hub.errors import BadRequest, Unsupported
-from adapter_hub.text.chat import Chat, Message, Tool, ToolCall
+from adapter_hub.api.http.fields import FieldSorter, hints, refused, unsupported_type
+from adapter_hub.api.http.wire import Json
+from adapter_hub.errors import BadRequest, LimitExceeded, Unsupported
+from adapter_hub.text.chat import MAX_MESSAGES, Message, ToolCall
 
-Effort = Literal["none", "minimal", "low", "medium", "high", "xhigh"]
-ToolChoice = Literal["auto", "none", "required"] | dict[str, Any]
-Content = str | list[str | dict[str, Any]] | None
+Effort = Literal["none", "minimal", "low", "medium", "high", "xhigh", "max"]
+Content = str | list[Any] | None
+
 _TEXT_PARTS = ("text", "input_text", "output_text", "reasoning_text", "summary_text", "refusal")
+_PART_HINTS = hints("annotations logprobs citations cache_control prompt_cache_breakpoint parsed")
+_NOT_HONOURED = {
+    **hints("id type status phase annotations cache_control provider_specific_fields parsed"),
+    **refused("audio function_call"),
+    **refused("prefix partial", unless=(False,)),
+}
+
+
+class _Part(Struct):
+    type: str = "text"
+    text: str | None = None
+    refusal: str | None = None
 
 
 class _Function(Struct):
     name: str
-    arguments: str | dict[str, Any] | None = None
+    arguments: str | Json | None = None
 
 
 class _Call(Struct):
-    function: _Function
-    id: str | None = None
+    function: Json
+    type: str = "function"
+    id: str = ""
 
 
 class WireMessage(Struct):
@@ -30,82 +45,80 @@ class WireMessage(Struct):
     content: Content = None
     name: str | None = None
     reasoning_content: str | None = None
-    tool_calls: list[_Call] | None = None
+    reasoning: str | None = None
+    refusal: str | None = None
+    tool_calls: list[Any] = []
     tool_call_id: str | None = None
 
 
-Messages = Annotated[list[WireMessage], Meta(min_length=1)]
+def list_of(kind: type[Struct]) -> Meta:
+    """Documents a list of plain objects, which stay plain until their fields are sorted."""
+    return Meta(min_length=1, extra_json_schema={"items": msgspec.json.schema(kind)["$defs"][kind.__name__]})
 
 
-def flatten(content: Content, param: str) -> str:
-    """Templates disagree about list-form content: some raise, and some render it as nothing."""
+Messages = Annotated[list[Any], list_of(WireMessage)]
+
+
+def check_message_count(count: int, param: str) -> None:
+    if count > MAX_MESSAGES:
+        raise LimitExceeded(f"The prompt is too long: {param} is over the limit of {MAX_MESSAGES}. Shorten it.", param)
+
+
+def read_texts(content: Content, where: str, sorter: FieldSorter) -> list[str]:
     if not isinstance(content, list):
-        return content or ""
+        return [content or ""]
     texts = []
-    for part in content:
-        if isinstance(part, dict) and (kind := part.get("type", "text")) not in _TEXT_PARTS:
-            raise Unsupported(f"Content of type {str(kind)[:40]} is not supported. Send text only.", param)
-        text = part if isinstance(part, str) else part.get("text", part.get("refusal"))
-        if not isinstance(text, str):
-            raise BadRequest("A text part needs a string in `text`.", param)
+    for index, part in enumerate(content):
+        fields = {"text": part} if isinstance(part, str) else part
+        if isinstance(fields, dict) and (kind := fields.get("type") or "text") not in _TEXT_PARTS:
+            raise unsupported_type("Content", kind, where, "Send text only.")
+        read = sorter.read(fields, _Part, place := f"{where}[{index}]", _PART_HINTS)
+        if (text := read.refusal if read.text is None else read.text) is None:
+            raise BadRequest(f"{place} needs a string in `text`.", place)
         texts.append(text)
-    return "".join(texts)
+    return texts
 
 
-def read_messages(messages: list[WireMessage]) -> list[Message]:
-    def call(wire: _Call) -> ToolCall:
-        arguments = wire.function.arguments or "{}"
-        text = arguments if isinstance(arguments, str) else json.dumps(arguments, ensure_ascii=False)
-        return ToolCall(wire.id or "", wire.function.name, text)
-
-    return [
-        Message(
-            "system" if message.role == "developer" else message.role,
-            flatten(message.content, "messages"),
-            message.reasoning_content,
-            [call(wire) for wire in message.tool_calls or []],
-            message.tool_call_id,
-            message.name,
-        )
-        for message in messages
-    ]
+def read_content(role: str, content: Content, where: str, sorter: FieldSorter, **more: Any) -> Message:
+    texts = read_texts(content, where, sorter)
+    parts = tuple(texts) if isinstance(content, list) else ()
+    return Message("system" if role == "developer" else role, "".join(texts), parts=parts, **more)
 
 
-def _function_in(entry: dict[str, Any], param: str) -> dict[str, Any]:
-    """Chat nests a function under `function`; Responses does not."""
-    if (kind := entry.get("type", "function")) != "function":
-        raise Unsupported(f"{param} of type {str(kind)[:40]} is not supported. Only function tools are.", param)
-    function = entry.get("function", {key: value for key, value in entry.items() if key != "type"})
-    if not isinstance(function, dict) or not re.fullmatch(r"[\w.:-]{1,128}", str(function.get("name") or ""), re.ASCII):
-        raise BadRequest("A function needs a `name` of letters, digits, _ . : or -.", param)
-    for field, wanted in (("name", str), ("parameters", dict), ("description", str), ("strict", bool)):
-        if not isinstance(function.get(field), wanted | None):
-            raise BadRequest(f"A function's `{field}` must be a JSON {wanted.__name__}.", param)
-    return {key: value for key, value in function.items() if value is not None}
+def _read_call(fields: Any, where: str, sorter: FieldSorter) -> ToolCall:
+    if isinstance(fields, dict) and (kind := fields.get("type") or "function") != "function":
+        raise unsupported_type("A call", kind, where, "Send a function's call, or use /v1/responses.")
+    call = sorter.read(fields, _Call, where, hints("index"))
+    function = sorter.read(call.function, _Function, f"{where}.function", hints("parsed_arguments"))
+    arguments = function.arguments or "{}"
+    text = arguments if isinstance(arguments, str) else json.dumps(arguments, ensure_ascii=False)
+    return ToolCall(call.id, function.name, text)
 
 
-def _schema_in(response_format: dict[str, Any], param: str) -> dict[str, Any] | None:
-    kind = response_format.get("type", "text")
-    if kind not in ("text", "json_object", "json_schema"):
-        raise Unsupported(f"{param}'s type must be text, json_object or json_schema.", param)
-    holder = response_format.get("json_schema", response_format)
-    schema = holder.get("schema") if isinstance(holder, dict) else None
-    if kind == "json_schema" and not isinstance(schema, dict):
-        raise BadRequest(f"{param} of type json_schema needs a `schema` object.", param)
-    return None if kind == "text" else schema if isinstance(schema, dict) else {"type": "object"}
+def read_message(fields: Any, where: str, sorter: FieldSorter) -> Message:
+    if isinstance(fields, dict) and fields.get("role") == "function":
+        raise Unsupported(f"{where} has the role function, which is not supported. Use the role tool.", where)
+    wire = sorter.read(fields, WireMessage, where, _NOT_HONOURED)
+    return read_content(
+        wire.role,
+        wire.content or wire.refusal,
+        f"{where}.content",
+        sorter,
+        reasoning=wire.reasoning_content or wire.reasoning,
+        calls=[_read_call(call, f"{where}.tool_calls[{i}]", sorter) for i, call in enumerate(wire.tool_calls)],
+        call_id=wire.tool_call_id,
+        name=wire.name,
+    )
 
 
-def read_chat(
-    fields: Any,
-    messages: list[Message],
-    response_format: dict[str, Any],
-    format_param: str,
-    effort: Effort | None,
-) -> Chat:
-    """`fields` is a body with `tools`, `tool_choice`, `parallel_tool_calls` and `chat_template_kwargs`."""
-    functions = [_function_in(entry, "tools") for entry in fields.tools]
-    forced = _function_in(fields.tool_choice, "tool_choice")["name"] if isinstance(fields.tool_choice, dict) else None
-    variables = dict(fields.chat_template_kwargs)
+def read_messages(messages: list[Any], sorter: FieldSorter) -> list[Message]:
+    check_message_count(len(messages), "messages")
+    return [read_message(fields, f"messages[{index}]", sorter) for index, fields in enumerate(messages)]
+
+
+def read_thinking(template_kwargs: Json, effort: Effort | None) -> Json:
+    """`Chat`'s `thinking` and `template_variables`."""
+    variables = dict(template_kwargs)
     thinking = variables.pop("enable_thinking", None)
     if not isinstance(thinking, bool | None):
         raise BadRequest("enable_thinking must be true or false.", "chat_template_kwargs")
@@ -113,13 +126,4 @@ def read_chat(
         thinks = effort not in ("none", "minimal")
         thinking = thinks if thinking is None else thinking
         variables.setdefault("reasoning_effort", effort if thinks else "low")
-    return Chat(
-        messages,
-        [Tool(function["name"], function) for function in functions],
-        "required" if forced else fields.tool_choice,
-        forced,
-        fields.parallel_tool_calls,
-        _schema_in(response_format, format_param),
-        thinking,
-        template_variables=variables,
-    )
+    return {"thinking": thinking, "template_variables": variables}

@@ -1,30 +1,35 @@
-"""The model list, in OpenAI's shape and the typesafe SDK's at once."""
+"""The model list, in the shapes of OpenAI, Anthropic and the typesafe SDK at once."""
 
-import asyncio
 from datetime import UTC, datetime
 
 from litestar import get
 from litestar.params import FromPath
 
+from adapter_hub.api.http import sending
 from adapter_hub.api.http.paths import unescape
 from adapter_hub.api.http.service import Incoming, hub_of
-from adapter_hub.api.http.wire import Json
+from adapter_hub.api.http.wire import Answer, Json
 from adapter_hub.catalog.records import Version
 from adapter_hub.hub.hub import Hub
 from adapter_hub.hub.models import Base
 
 
 def _entry(name: str, base: Base, version: Version | None) -> Json:
+    created = int(version.created_at if version else base.loaded_at)
     return {
         "id": name,
         "object": "model",
-        "created": int(version.created_at if version else base.loaded_at),
+        "created": created,
         "owned_by": "adapter-hub",
         "parent": base.name if version else None,
         "max_model_len": base.backend.info.context,
         "version": version and version.version,
         "digest": version and version.digest,
         "description": (version.settings.description or f"A LoRA adapter of {base.name}") if version else "The base",
+        "type": "model",
+        "display_name": name,
+        "created_at": datetime.fromtimestamp(created, UTC),
+        "lifecycle": "active",
     }
 
 
@@ -45,19 +50,18 @@ def _entries(hub: Hub) -> list[Json]:
     return sorted(entries, key=lambda entry: entry["id"] != hub.settings.default_model)
 
 
-@get("/v1/models")
-async def list_models(request: Incoming) -> Json:
-    """The base, the adapters that fit it, and their aliases. Without a key that is due, the default alone."""
-    entries = (await asyncio.to_thread(_entries, hub_of(request)))[: 1 if request.state.anonymous else None]
+def _listing(entries: list[Json]) -> Json:
     brief = [
-        {
-            "name": entry["id"],
-            "description": entry["description"],
-            "release_date": datetime.fromtimestamp(entry["created"], UTC).date().isoformat(),
-        }
+        {"name": entry["id"], "description": entry["description"], "release_date": entry["created_at"].date()}
         for entry in entries
     ]
-    return {"object": "list", "data": entries, "models": brief}
+    return {"object": "list", "data": entries, "models": brief, "has_more": False}
+
+
+@get("/v1/models")
+async def list_models(request: Incoming) -> Answer:
+    """The base, the adapters that fit it, and their aliases. Without a key that is due, the default alone."""
+    return await sending.whole(lambda: _listing(_entries(hub_of(request))[: 1 if request.state.anonymous else None]))
 
 
 @get("/v1/models/{name:str}")

@@ -1,86 +1,171 @@
 """The sampling fields that the completion dialects share."""
 
+import re
+from collections.abc import Iterable
 from typing import Annotated, Any
 
 from msgspec import Meta, Struct
 
-from adapter_hub.api.http.bodies import Neutral
+from adapter_hub.api.dialects import constraints
+from adapter_hub.api.http.fields import FieldSorter, hints
+from adapter_hub.api.http.wire import Json
 from adapter_hub.core.models import SamplingOptions
-from adapter_hub.errors import BadRequest
-from adapter_hub.hub.requests import RawPrompt, Request
+from adapter_hub.errors import LimitExceeded, Unsupported
+from adapter_hub.hub.models import Model
+from adapter_hub.hub.requests import RawPrompt, Request, check_text_length
 from adapter_hub.text.chat import Chat
+from adapter_hub.text.constraints import StructuredOutput
 
 Limit = Annotated[int, Meta(ge=-1)]  # llama-server's clients send -1 for "no limit"
+Count = Annotated[int, Meta(ge=1)]
 Alternatives = Annotated[int, Meta(ge=0)]
 Bias = Annotated[float, Meta(ge=-1e6, le=1e6)]
-ANY = (...,)
 
-UNSUPPORTED: Neutral = {
-    **dict.fromkeys(("user", "metadata", "store", "service_tier", "safety_identifier", "prompt_cache_key"), ANY),
-    **dict.fromkeys(("prompt_cache_retention", "prediction", "id_slot", "timings_per_token", "n_keep"), ANY),
-    **dict.fromkeys(("best_of", "typical_p", "tfs_z", "length_penalty", "num_beams", "dynatemp_exponent"), (1,)),
-    **dict.fromkeys(("mirostat", "dry_multiplier", "xtc_probability", "dynatemp_range", "top_a", "min_keep"), (0,)),
-    **dict.fromkeys(("min_tokens", "no_repeat_ngram_size", "n_indent", "t_max_predict_ms"), (0,)),
-    **dict.fromkeys(("use_beam_search", "include_stop_str_in_output", "post_sampling_probs"), (False,)),
-    **dict.fromkeys(("continue_final_message", "echo"), (False,)),
-    **dict.fromkeys(("add_generation_prompt", "skip_special_tokens"), (True,)),
-    **dict.fromkeys(("grammar", "suffix", "chat_template", "guided_regex", "guided_grammar"), ("",)),
-    **dict.fromkeys(("lora", "samplers", "stop_token_ids", "bad_words", "allowed_token_ids", "documents"), ([],)),
-    **dict.fromkeys(("guided_choice", "functions", "image_data", "multimodal_data"), ([],)),
-    **dict.fromkeys(("guided_json", "json_schema", "structured_outputs", "function_call", "audio"), ()),
-    **dict.fromkeys(("web_search_options", "truncate_prompt_tokens", "prompt_logprobs", "add_special_tokens"), ()),
-    **dict.fromkeys(("max_new_tokens", "do_sample", "enable_thinking", "reasoning"), ()),
-    "top_n_sigma": (-1,),
-    "repeat_last_n": (-1,),
-    "modalities": (["text"],),
-    "verbosity": ("medium",),
-    "response_format": ({"type": "text"},),
+_MAX_BIASED_TEXTS = 4096
+_SAMPLER_LETTERS = {"e": "penalties", "k": "top_k", "p": "top_p", "m": "min_p", "t": "temperature"}
+_SWITCHED_OFF: dict[str, Json] = {
+    "penalties": {"repetition_penalty": 1.0, "presence_penalty": 0.0, "frequency_penalty": 0.0},
+    "top_k": {"top_k": 0},
+    "top_p": {"top_p": 1.0},
+    "min_p": {"min_p": 0.0},
+    "temperature": {"temperature": 1.0},
 }
+_ORDERS = {  # by temperature_last
+    False: ("penalties", "temperature", "top_k", "top_p", "min_p"),
+    True: ("penalties", "top_k", "top_p", "min_p", "temperature"),
+}
+_SAMPLERS_WE_LACK = ("dry", "top_n_sigma", "typ_p", "xtc", "infill", "adaptive_p", *"dsyxia")
 
 
-class StreamOptions(Struct):
-    include_usage: bool | None = None
+def _options_for_samplers(samplers: Iterable[str]) -> Json:
+    """llama-server's chain. One that we lack does nothing, since its own field is refused."""
+    chain = [_SAMPLER_LETTERS.get(name, name) for name in samplers if name not in _SAMPLERS_WE_LACK]
+    for temperature_last, order in _ORDERS.items():
+        if chain == [name for name in order if name in chain]:
+            left_out = [options for name, options in _SWITCHED_OFF.items() if name not in chain]
+            neutral = {name: value for options in left_out for name, value in options.items()}
+            return neutral | {"temperature_last": temperature_last}
+    raise Unsupported(
+        f"samplers must keep the order {', '.join(_ORDERS[True])}, or have temperature before top_k.",
+        "samplers",
+    )
+
+
+class _StreamOptions(Struct):
+    include_usage: bool = False
 
 
 class CompletionFields(SamplingOptions, kw_only=True):
     model: str | None = None
     stream: bool = False
-    stream_options: StreamOptions | None = None
+    stream_options: Json = {}
     max_tokens: Limit | None = None
-    n_predict: Limit | None = None
-    n: Annotated[int, Meta(ge=1)] = 1
+    n: Count = 1
     seed: int | None = None
     stop: str | list[str] | None = None
-    logit_bias: dict[str, Bias] | list[tuple[int, Bias | bool]] = {}
-    repeat_penalty: Annotated[float, Meta(ge=0.01, le=100)] | None = None
+    logit_bias: dict[str, Bias | bool] | list[tuple[int | str, Bias | bool]] = {}
+    response_format: Json | None = None
     ignore_eos: bool = False
+    # llama-server's
+    n_predict: Limit | None = None
+    n_cmpl: Count | None = None
+    repeat_penalty: Annotated[float, Meta(ge=0.01, le=100)] | None = None
+    repeat_last_n: Limit = -1
+    samplers: Annotated[str, Meta(max_length=32)] | Annotated[list[str], Meta(max_length=32)] = []
     cache_prompt: bool = True
+    timings_per_token: bool = False
+    grammar: str = ""
+    json_schema: Json | None = None
+    # vLLM's
+    min_tokens: Annotated[int, Meta(ge=0)] = 0
+    stop_token_ids: list[int] = []
+    skip_special_tokens: bool | None = None
+    include_stop_str_in_output: bool = False
+    return_token_ids: bool = False
+    return_tokens_as_token_ids: bool = False
+    cache_salt: str = ""
+    structured_outputs: Json | None = None
+    guided_json: Json | str | None = None
+    guided_regex: str = ""
+    guided_choice: list[str] = []
+    guided_grammar: str = ""
 
     @property
     def wants_usage(self) -> bool:
-        return bool(self.stream_options and self.stream_options.include_usage)
+        return bool(self.stream_options.get("include_usage"))
 
-    def _biases(self) -> dict[int, float]:
+    def _biases(self, model: Model) -> dict[int, float]:
+        """As on llama-server, a key that is no id is text, and each of its tokens is biased."""
         pairs = self.logit_bias.items() if isinstance(self.logit_bias, dict) else self.logit_bias
-        try:
-            return {int(token): -1e6 if bias is False else float(bias) for token, bias in pairs}
-        except ValueError:
-            raise BadRequest(
-                "logit_bias takes token ids as its keys. POST /tokenize gives them.", "logit_bias"
-            ) from None
+        keys_may_be_ids = isinstance(self.logit_bias, dict)
+        biases, texts = {}, {}
+        for key, given in pairs:
+            bias = -1e6 if given is False else float(given)
+            if isinstance(key, int) or (keys_may_be_ids and re.fullmatch(r"-?\d{1,18}", key.strip())):
+                biases[int(key)] = bias
+            else:
+                texts[key] = bias
+            if len(texts) > _MAX_BIASED_TEXTS or len(biases) > model.writes:
+                raise LimitExceeded(
+                    f"logit_bias is over the limit of {model.writes} ids and {_MAX_BIASED_TEXTS} texts.", "logit_bias"
+                )
+        check_text_length(model, sum(map(len, texts)))
+        vocabulary = model.text.format.vocabulary
+        return {token: bias for text, bias in texts.items() for token in vocabulary.encode(text)} | biases
 
-    def request(self, prompt: Chat | RawPrompt, limit: int | None = None, **more: Any) -> Request:
+    def _sampling(self, model: Model, sorter: FieldSorter) -> SamplingOptions:
+        options = ({"repetition_penalty": self.repeat_penalty} if self.repeat_penalty else {}) | self.chosen()
+        if self.samplers:
+            options |= _options_for_samplers(self.samplers)
+        if self.repeat_last_n == 0:
+            options |= _SWITCHED_OFF["penalties"]
+        elif 0 < self.repeat_last_n < model.base.backend.info.context:
+            in_force = model.sampling_defaults | options
+            if any(in_force.get(name, off) != off for name, off in _SWITCHED_OFF["penalties"].items()):
+                raise Unsupported(
+                    "repeat_last_n is not supported with a penalty: penalties have no window. Set it to -1.",
+                    "repeat_last_n",
+                )
+            sorter.ignore("repeat_last_n")
+        return SamplingOptions(**options)
+
+    def _constraint(self, sorter: FieldSorter) -> StructuredOutput | None:
+        guided = constraints.VllmConstraints(
+            json=self.guided_json,
+            regex=self.guided_regex or None,
+            choice=self.guided_choice or None,
+            grammar=self.guided_grammar or None,
+        )
+        return constraints.only_one(
+            constraints.read_format(self.response_format, "response_format", sorter),
+            *constraints.read_structured_outputs(self.structured_outputs, sorter),
+            *constraints.vllm_constraints(guided, "guided_"),
+            StructuredOutput("grammar", self.grammar, param="grammar") if self.grammar else None,
+            None if self.json_schema is None else StructuredOutput("json", self.json_schema, param="json_schema"),
+        )
+
+    def request(
+        self, model: Model, prompt: Chat | RawPrompt, sorter: FieldSorter, limit: int | None = None, **more: Any
+    ) -> Request:
+        """May tokenize, so call it off the event loop."""
+        sorter.read(
+            self.stream_options, _StreamOptions, "stream_options", hints("include_obfuscation continuous_usage_stats")
+        )
         limit = next((value for value in (limit, self.max_tokens, self.n_predict) if value is not None), -1)
-        penalty: dict[str, Any] = {"repetition_penalty": self.repeat_penalty} if self.repeat_penalty else {}
         return Request(
             prompt,
-            SamplingOptions(**penalty | self.chosen()),
+            self._sampling(model, sorter),
             max_tokens=None if limit < 0 else limit,
-            n=self.n,
+            n=self.n_cmpl or self.n,
             seed=None if self.seed == -1 else self.seed,  # llama-server's "any"
             stop=[self.stop] if isinstance(self.stop, str) else self.stop,
-            logit_bias=self._biases(),
+            logit_bias=self._biases(model),
             ignore_eos=self.ignore_eos,
-            use_cache=self.cache_prompt,
+            use_cache=self.cache_prompt and not self.cache_salt,  # a salt asks to share nothing
+            structured_output=self._constraint(sorter),
+            min_tokens=self.min_tokens,
+            stop_token_ids=self.stop_token_ids,
+            skip_special_tokens=self.skip_special_tokens,
+            include_stop=self.include_stop_str_in_output,
             **more,
         )

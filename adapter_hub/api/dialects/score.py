@@ -6,13 +6,15 @@ from typing import Annotated
 from litestar import post
 from msgspec import Meta, Struct
 
+from adapter_hub.api.dialects.logprobs import encoded, finite
 from adapter_hub.api.dialects.messages import Messages, read_messages
-from adapter_hub.api.http import wire
+from adapter_hub.api.http import sending, wire
 from adapter_hub.api.http.bodies import read_body
 from adapter_hub.api.http.service import Incoming, hub_of
-from adapter_hub.api.http.wire import Json
+from adapter_hub.api.http.wire import Answer, Json
 from adapter_hub.errors import BadRequest, LimitExceeded
 from adapter_hub.hub.reply import Reply
+from adapter_hub.hub.requests import Plan
 from adapter_hub.hub.scoring import plan_scoring
 from adapter_hub.settings import MAX_PROMPTS
 from adapter_hub.text.chat import Chat
@@ -28,7 +30,7 @@ class ScoreBody(Struct):
 
 
 def _score(reply: Reply, continuation: str) -> Json:
-    vocabulary, logprobs = reply.model.text.format.vocabulary, [wire.finite(t.logprob) for t in reply.scores]
+    vocabulary, logprobs = reply.model.text.format.vocabulary, [finite(t.logprob) for t in reply.scores]
     return {
         "continuation": continuation,
         "logprob": sum(logprobs),
@@ -38,7 +40,7 @@ def _score(reply: Reply, continuation: str) -> Json:
 
 
 @post("/v1/score", status_code=200, opt={"body": ScoreBody})
-async def score(request: Incoming) -> Json:
+async def score(request: Incoming) -> Answer:
     """The log-probability of each continuation of `messages` or `prompt`, under each of `models`."""
     hub, body = hub_of(request), await read_body(request, ScoreBody)
     if (body.messages is None) == (body.prompt is None):
@@ -47,16 +49,21 @@ async def score(request: Incoming) -> Json:
     if len(names) * len(body.continuations) > MAX_PROMPTS:
         raise LimitExceeded(f"Models times continuations is over the limit of {MAX_PROMPTS}. Send several requests.")
     models = [await (hub.models.exactly(name) if name else hub.models.resolve(None)) for name in names]
-    prompt = Chat(read_messages(body.messages)) if body.messages else body.prompt or ""
-    plans = await asyncio.to_thread(
-        lambda: [plan_scoring(model, prompt, text, body.end_turn) for model in models for text in body.continuations]
-    )
-    replies = await hub.start(plans).wait()
-    remaining = iter(replies)
-    data = [
-        wire.identity(m) | {"scores": [_score(next(remaining), text) for text in body.continuations]} for m in models
-    ]
-    return {"object": "list", "data": data, "usage": wire.usage(replies)}
+
+    def plans() -> list[Plan]:
+        prompt = Chat(read_messages(body.messages, wire.sorter_of(request))) if body.messages else body.prompt or ""
+        return [plan_scoring(model, prompt, text, body.end_turn) for model in models for text in body.continuations]
+
+    def answer() -> Json:
+        remaining = iter(replies)
+        data = [
+            wire.identity(model) | {"scores": [encoded(_score(next(remaining), text)) for text in body.continuations]}
+            for model in models
+        ]
+        return {"object": "list", "data": data, "usage": wire.usage(replies)}
+
+    replies = await hub.start(await asyncio.to_thread(plans)).wait()
+    return await sending.whole(answer)
 
 
 ROUTES = (score,)

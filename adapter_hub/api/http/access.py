@@ -44,8 +44,8 @@ def admit(method: str, path: str, headers: Mapping[str, str], settings: Settings
         _refuse_other_sites(headers, settings)
         return True
     scheme, _, bearer = headers.get("authorization", "").partition(" ")
-    given = bearer.strip() if scheme.lower() == "bearer" else headers.get("x-api-key", "")
-    if any(hmac.compare_digest(given.encode("latin-1"), key.encode()) for key in keys):
+    given = list(filter(None, [bearer.strip() if scheme.lower() == "bearer" else "", headers.get("x-api-key")]))
+    if any(hmac.compare_digest(text.encode("latin-1"), key.encode()) for text in given for key in keys):
         return True
     if is_public or path == "/" or (path == "/v1/models" and not given):
         return False

@@ -23,13 +23,15 @@ _PICKS_WEIGHTS = re.compile(
     r"(^|_)((q|a|multi)?loras?|adapters?|peft|checkpoint|ckpt|revision|weights|blend|control_vectors?)(_|$)"
     r"|^(models|(base_)?model_(id|name|path|version)|base_model)$"
 )
+# Other servers nest their options in these, the choice of an adapter among them.
+_WRAPPERS = ("extra_body", "extra_params", "sampling_params", "parameters")
 _CURES = {
     "Set max_tokens instead.": ("max_new_tokens", "num_predict"),
     "Set temperature instead: 0 is greedy.": ("do_sample",),
     "Use tools and tool_choice instead.": ("functions", "function_call"),
     "Use continue_final_message instead.": ("prefix", "partial"),
     "Put enable_thinking in chat_template_kwargs instead.": ("enable_thinking", "thinking", "think"),
-    "Put its fields at the top of the body.": ("extra_body", "extra_params", "sampling_params", "parameters"),
+    "Put its fields at the top of the body.": _WRAPPERS,
 }
 
 
@@ -74,8 +76,9 @@ class FieldSorter:
             if name in honoured or value is None:
                 continue
             path = f"{where}.{name}" if where else name
-            if name in neutral:
-                if neutral[name] != ANY and value not in neutral[name]:
+            harmless = neutral.get(name, ({},) if name in _WRAPPERS and not where else None)
+            if harmless is not None:
+                if harmless != ANY and value not in harmless:
                     cure = next((cure for cure, names in _CURES.items() if name in names), "Leave it out.")
                     raise Unsupported(f"{path} is not supported, and would change the answer. {cure}", path)
                 self.ignore(path)

@@ -4,14 +4,17 @@ import re
 
 from adapter_hub.catalog.names import ACTIONS
 
-_VERSIONED = re.compile(r"/(chat/completions|completions|responses|models|systemone|score|(un)?load_lora_adapter)(/|$)")
+_VERSIONED = re.compile(r"/(chat/completions|responses|messages|models|systemone|score|(un)?load_lora_adapter)(/|$)")
 _UNVERSIONED = re.compile(r"/v1(/(health|completion|tokenize|detokenize|props|apply-template))")
 _NAMED = re.compile(rf"(/admin/adapters|/admin/aliases|/v1/models)/(.+?)(/(?:{'|'.join(ACTIONS)}))?", re.S)
 _SLASH = "~"  # never part of a name
 
 
 def canonical(path: str) -> str:
-    """`/v1` and a trailing slash are optional, and a name with slashes becomes one segment."""
+    """`/v1` and a trailing slash are optional, and a name with slashes becomes one segment.
+
+    /completions stays as it is: to llama-server it is not the route that /v1/completions is.
+    """
     path = re.sub("/+", "/", "/" + path).rstrip("/") or "/"
     if _VERSIONED.match(path):
         path = "/v1" + path

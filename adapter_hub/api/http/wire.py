@@ -1,25 +1,27 @@
-"""What every dialect's replies share: errors, event streams, usage and the name of what ran."""
+"""What every dialect's replies share: errors, events, usage and the name of what ran."""
 
 import logging
-from collections.abc import AsyncIterator, Callable, Sequence
+import re
+from collections.abc import Sequence
 from typing import Any
 
 import msgspec
 from litestar import Response
-from litestar.response import Stream
 
+from adapter_hub.api.http.fields import FieldSorter
 from adapter_hub.api.http.service import Incoming, hub_of
-from adapter_hub.core.jobs import Token
 from adapter_hub.errors import HubError
 from adapter_hub.hub.models import Model
 from adapter_hub.hub.reply import Reply
+from adapter_hub.text.prompts import Prompt
+from adapter_hub.text.sizes import PromptTooLong
 
 Json = dict[str, Any]
 Answer = Response[Any]
 DONE = b"data: [DONE]\n\n"
 LLAMA_PATHS = ("/completion", "/tokenize", "/detokenize", "/props", "/apply-template")
 _ERROR_TYPES = {401: "authentication_error", 403: "permission_error", 429: "rate_limit_error"}
-_IMPOSSIBLE = -9999.0  # JSON has no minus infinity
+_ANTHROPIC_TYPES = _ERROR_TYPES | {404: "not_found_error", 413: "request_too_large", 503: "overloaded_error"}
 
 log = logging.getLogger(__name__)
 
@@ -31,36 +33,30 @@ def unexpected(error: Exception) -> HubError:
     return HubError(f"The hub failed unexpectedly ({type(error).__name__}). The server's log has the details.")
 
 
-def error_reply(path: str, error: HubError) -> tuple[int, Json]:
+def error_reply(path: str, error: HubError, as_llama_server: bool = False) -> tuple[int, Json]:
     """The status and body, in the shape of the dialect that owns the path."""
     status = error.status
     if path == "/v1/systemone":
         location = ["body", *(error.param.split(".") if error.param else [])]
         detail = [{"loc": location, "msg": error.message, "type": error.code}]
         return 422 if status == 400 else status, {"error": error.message, "detail": detail}
+    details = {"message": error.message, "param": error.param, "code": status if path in LLAMA_PATHS else error.code}
+    if path.startswith("/v1/messages"):
+        kind = _ANTHROPIC_TYPES.get(status, "invalid_request_error" if status < 500 else "api_error")
+        return status, {"type": "error", "error": details | {"type": kind}}
     kind = _ERROR_TYPES.get(status, "invalid_request_error" if status < 500 else "server_error")
-    code = status if path in LLAMA_PATHS else error.code
-    return status, {"error": {"message": error.message, "type": kind, "param": error.param, "code": code}}
+    if isinstance(error, PromptTooLong):
+        details |= {"n_prompt_tokens": error.prompt_tokens, "n_ctx": error.context}
+        kind = "exceed_context_size_error" if as_llama_server or path in LLAMA_PATHS else kind
+    return status, {"error": details | {"type": kind}}
 
 
 def event(data: Json, name: str | None = None) -> bytes:
     return (f"event: {name}\n".encode() if name else b"") + b"data: " + msgspec.json.encode(data) + b"\n\n"
 
 
-def stream(
-    request: Incoming, events: AsyncIterator[bytes], on_error: Callable[[HubError], bytes] | None = None
-) -> Answer:
-    async def guarded() -> AsyncIterator[bytes]:
-        try:
-            async for sent in events:
-                yield sent
-        except Exception as caught:
-            error = unexpected(caught)
-            request.state.log["error"] = error.code
-            yield on_error(error) if on_error else event(error_reply(request.scope["path"], error)[1])
-
-    headers = {"cache-control": "no-cache", "x-accel-buffering": "no"}
-    return Stream(guarded(), media_type="text/event-stream", headers=headers)
+def sorter_of(request: Incoming) -> FieldSorter:
+    return FieldSorter(request.state.headers)
 
 
 async def choose_model(request: Incoming, reference: str | None) -> Model:
@@ -76,6 +72,16 @@ def identity(model: Model) -> Json:
     version = model.version
     adapter = version and {"name": version.name, "version": version.version, "digest": version.digest}
     return {"model": model.name, "adapter": adapter}
+
+
+def fingerprint(model: Model) -> str:
+    """Changes with the adapter's files, and with the precision that the base is served in."""
+    precision = re.sub(r"\W+", "-", model.base.backend.info.precision)
+    return f"{model.digest or 'base'}-{precision}"
+
+
+def input_tokens(model: Model, prompt: Prompt) -> Json:
+    return identity(model) | {"object": "response.input_tokens", "input_tokens": len(prompt.ids)}
 
 
 def usage(replies: Sequence[Reply]) -> Json:
@@ -107,22 +113,3 @@ def timings(replies: Sequence[Reply]) -> Json:
         result[f"{phase}_per_token_ms"] = result[f"{phase}_ms"] / count if count else 0.0
         result[f"{phase}_per_second"] = count / seconds if seconds > 0 else 0.0
     return result
-
-
-def finite(logprob: float) -> float:
-    return max(logprob, _IMPOSSIBLE)
-
-
-def token_logprobs(model: Model, token: Token, with_ids: bool = False) -> Json:
-    vocabulary = model.text.format.vocabulary
-
-    def entry(token_id: int, logprob: float) -> Json:
-        spelled = {"token": vocabulary.text_of(token_id), "bytes": list(vocabulary.bytes_of(token_id))}
-        return ({"id": token_id} if with_ids else {}) | spelled | {"logprob": finite(logprob)}
-
-    return entry(token.id, token.logprob) | {"top_logprobs": [entry(*pair) for pair in token.top]}
-
-
-def shown_logprobs(reply: Reply, tokens: Sequence[Token]) -> list[Json]:
-    """OpenAI lists the tokens of the text, which the end token is not part of."""
-    return [token_logprobs(reply.model, token) for token in tokens if token.id not in reply.plan.job.end_ids]
