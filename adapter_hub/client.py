@@ -12,7 +12,7 @@ from urllib.parse import quote, urlsplit
 import httpx
 
 from adapter_hub.errors import HubError
-from adapter_hub.folders.search import CONFIG, TRAINER_STATE, Candidate, format_files_in, weights_in
+from adapter_hub.folders.inventory import files_to_upload as files_to_upload
 from adapter_hub.settings import is_loopback
 
 Json = dict[str, Any]
@@ -36,18 +36,6 @@ class _CountedFile(io.FileIO):
 
 def adapter_path(reference: str, action: str = "") -> str:
     return f"/admin/adapters/{quote(reference, safe='@')}{action}"
-
-
-def files_to_upload(candidates: list[Candidate]) -> dict[str, Path]:
-    """Only what serving needs, under names that keep the run's shape."""
-    files: dict[str, Path] = {}
-    for candidate in candidates:
-        folder, run = candidate.folder, candidate.run
-        paths = [folder / name for name in (CONFIG, weights_in(folder).name, TRAINER_STATE)]
-        paths += [*format_files_in(folder).values(), *(format_files_in(run).values() if run else ())]
-        top = (run or folder).absolute().parent
-        files |= {path.absolute().relative_to(top).as_posix(): path for path in paths if path.is_file()}
-    return files
 
 
 class Client:

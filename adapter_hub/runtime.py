@@ -102,7 +102,7 @@ class Runtime:
         except HubError as error:
             when = "until it is registered" if isinstance(error, ModelNotFound) else "until that is mended"
             log.warning("Requests for the default model will fail %s. %s", when, error)
-        await self.admin.refresh_pins()
+        await self.admin.pins.refresh()
         self.evaluations.resume()
 
     def _tidy(self) -> None:

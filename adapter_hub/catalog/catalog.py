@@ -10,7 +10,7 @@ import msgspec
 
 from adapter_hub.catalog.contents import add_content, drop_unused_contents
 from adapter_hub.catalog.descriptions import AliasRecord
-from adapter_hub.catalog.expectations import NOTHING, Expectation, digest_of
+from adapter_hub.catalog.expectations import NOTHING, Expectation, version_digest
 from adapter_hub.catalog.folder import DataFolder
 from adapter_hub.catalog.history import Move, current_of, make_current, rollback_target
 from adapter_hub.catalog.names import BASE, check_alias
@@ -18,7 +18,7 @@ from adapter_hub.catalog.records import Records, decode_settings, find_adapter, 
 from adapter_hub.core.models import Report
 from adapter_hub.errors import ClientLeft, Conflict, NotFound
 from adapter_hub.folders.intake import Staged
-from adapter_hub.folders.search import WEIGHTS
+from adapter_hub.folders.files import WEIGHTS
 
 
 class Registered(Move, frozen=True):
@@ -126,7 +126,7 @@ class Catalog(DataFolder):
         """Stops serving a name, and keeps all its versions. Returns the digest that it served."""
         with self.change() as db:
             move = make_current(db, find_adapter(db, reference)[0], None, "unload")
-            return digest_of(db, move.name, move.previous)
+            return version_digest(db, move.name, move.previous)
 
     def set_alias(self, alias: str, target: str | None, expect: Expectation = NOTHING) -> AliasRecord:
         """A target of None is the base."""

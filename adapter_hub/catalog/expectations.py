@@ -38,7 +38,7 @@ class Expectation(Struct, frozen=True, forbid_unknown_fields=True):
         serving = f"{name}@{current} is current" if current else f"No version of {name} is current"
         if self.current not in (UNSET, current):
             raise _stale("current", serving, f"@{self.current}" if self.current else "none")
-        _check_digest("current_digest", self.current_digest, digest_of(db, name, current), serving)
+        _check_digest("current_digest", self.current_digest, version_digest(db, name, current), serving)
         if self.version_count is not UNSET:
             (count,) = db.execute("SELECT count(*) FROM versions WHERE name = ?", (name,)).fetchone()
             if count != self.version_count:
@@ -48,7 +48,7 @@ class Expectation(Struct, frozen=True, forbid_unknown_fields=True):
 
     def check_version(self, db: Connection, name: str | None, version: int | None) -> None:
         subject = f"This would act on {name}@{version}" if version else "This would act on no version"
-        _check_digest("digest", self.digest, digest_of(db, name, version), subject)
+        _check_digest("digest", self.digest, version_digest(db, name, version), subject)
 
     def check_settings(self, name: str, settings: ModelSettings) -> None:
         if self.settings is UNSET:
@@ -68,7 +68,7 @@ class Expectation(Struct, frozen=True, forbid_unknown_fields=True):
 NOTHING = Expectation()
 
 
-def digest_of(db: Connection, name: str | None, version: int | None) -> str | None:
+def version_digest(db: Connection, name: str | None, version: int | None) -> str | None:
     row = db.execute("SELECT digest FROM versions WHERE name = ? AND version = ?", (name, version)).fetchone()
     return row and row[0]
 

@@ -8,8 +8,6 @@ from contextlib import closing, suppress
 from dataclasses import dataclass, field
 from pathlib import Path
 
-from blake3 import blake3
-
 from adapter_hub.catalog.contents import add_content, drop_unused_contents
 from adapter_hub.catalog.database import connect, migrate
 from adapter_hub.catalog.faults import code_of
@@ -18,6 +16,7 @@ from adapter_hub.catalog.journal import KEYS, Journal, Position, Row, position_o
 from adapter_hub.catalog.store import Store, StoredAdapter
 from adapter_hub.errors import HubError
 from adapter_hub.folders.fit import layout_of
+from adapter_hub.folders.intake import digest_of
 
 _KEPT_BY_CATALOG_ALONE = ("responses", "datasets", "eval_runs", "eval_results")
 _LAST_ROWID = 2**63 - 1
@@ -53,10 +52,6 @@ def rebuild(old: Path, journal: Journal, store: Store, new: Path) -> Salvage:
             db.execute("UPDATE state SET catalog = ?, revision = ?", (reached.catalog, reached.revision + 1))
         db.commit()
     return salvage
-
-
-def digest_of(blobs: dict[str, str]) -> str:
-    return blake3("".join(f"{blob}  {name}\n" for name, blob in blobs.items()).encode()).hexdigest()
 
 
 def _position(source: sqlite3.Connection) -> Position | None:

@@ -12,6 +12,7 @@ def print_report(report: Json) -> None:
     form, probe = report["format"], report["probe"]
     facts = weight_facts(report) | {
         "base": f"{report['base']} (name: {report['base_match']})",
+        "served in": report.get("precision"),
         "tensors": f"{report['tensors_applied']} applied of {report['tensors_found']} found",
         "tokenizer": f"from the {form['tokenizer_from']}",
         "template": f"from the {form['template_from']}" if form["template_from"] else "none",

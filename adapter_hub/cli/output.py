@@ -67,6 +67,7 @@ def weight_facts(facts: Json) -> dict[str, object]:
 
     return {
         "trained on": facts["trained_on"] or "(not recorded)",
+        "trained in": facts.get("trained_precision") or "(not recorded)",
         "rank": spread("rank"),
         "scale": spread("scale"),
         "modules": ", ".join(facts["modules"]),

@@ -56,8 +56,9 @@ def add(
     as_json: AsJson = False,
 ) -> None:
     """Register an adapter, or a new version of one."""
-    from adapter_hub.client import files_to_upload
-    from adapter_hub.folders.search import WANTED_FILES, find_adapters
+    from adapter_hub.folders.files import WANTED_FILES
+    from adapter_hub.folders.inventory import files_to_upload
+    from adapter_hub.folders.search import find_adapters
 
     client, path, skipped = connect(url, key), Path(os.path.abspath(os.path.expanduser(source))), list[str]()
     fields = parse_settings(setting) | {"name": name, "current": current, "checkpoints": checkpoints}
@@ -66,16 +67,16 @@ def add(
     if on_server:
         record = client.post("/admin/adapters", path=source, **fields)
     elif path.is_file():
-        record = _upload(client, {"upload.zip": path}, fields | {"origin": str(path)})
-    elif (path / subfolder).is_dir():
-        candidates, skipped = find_adapters(path / subfolder, checkpoints)
+        record = _upload(client, {path.name: path}, fields | {"origin": str(path)})
+    elif path.is_dir():
+        candidates, skipped = find_adapters(path, checkpoints, subfolder)
         chosen = {"checkpoints": "all", "subfolder": "", "origin": str(path / subfolder)}
         record = _upload(client, files_to_upload(candidates), fields | chosen)
     elif source.startswith("hf:") or (re.fullmatch(r"\w[\w.-]*/[\w.-]+", source) and not path.parent.is_dir()):
         record = client.post("/admin/adapters", repo=source.removeprefix("hf:"), **fields)
     else:
         raise BadRequest(
-            f"There is no {path / subfolder} here. For the hub's machine add --on-server; for a repository, hf:"
+            f"There is no {path} here. For the hub's machine add --on-server; for a repository, hf:"
         )
     record["report"]["warnings"] += skipped
     if as_json:

@@ -1,7 +1,6 @@
 """Changes to the catalog, and what the engines must hear of them."""
 
 import asyncio
-import logging
 import shutil
 from collections.abc import AsyncIterator, Callable
 from contextlib import asynccontextmanager
@@ -10,25 +9,25 @@ from typing import Any, TypeVar
 
 from msgspec.structs import replace
 
-from adapter_hub.catalog.descriptions import AdapterRecord, AliasRecord, BaseRecord
+from adapter_hub.catalog.descriptions import AdapterRecord, AliasRecord, BaseRecord, Page
 from adapter_hub.catalog.expectations import NOTHING, Expectation
 from adapter_hub.catalog.faults import storage_errors
 from adapter_hub.catalog.history import Move
 from adapter_hub.catalog.names import check_name
 from adapter_hub.catalog.records import Version
-from adapter_hub.catalog.store import StoredAdapter, read_verified
+from adapter_hub.catalog.store import read_verified
 from adapter_hub.core.models import ModelSettings
-from adapter_hub.errors import BadRequest, Conflict, HubError
+from adapter_hub.errors import BadRequest, Conflict
 from adapter_hub.folders.export import export
 from adapter_hub.folders.intake import Staged
+from adapter_hub.folders.saved_settings import adopt_settings, write_export_record
 from adapter_hub.folders.sources import Intake, Source
 from adapter_hub.hub.hub import Hub
 from adapter_hub.hub.listing import Listing
-from adapter_hub.hub.models import Base
+from adapter_hub.hub.pins import Pins
 from adapter_hub.hub.proof import prove
 
 T = TypeVar("T")
-log = logging.getLogger(__name__)
 _PROVED_SETTINGS = {"chat_template", "end_tokens"}  # they can be wrong for one tokenizer alone
 
 
@@ -38,8 +37,7 @@ class Admin:
     def __init__(self, hub: Hub) -> None:
         self._hub, self._models = hub, hub.models
         self._catalog, self._records = hub.catalog, hub.catalog.records
-        self.listing = Listing(hub)
-        self._pinning = asyncio.Lock()
+        self.listing, self.pins = Listing(hub), Pins(hub)
 
     @asynccontextmanager
     async def workspace(self) -> AsyncIterator[Path]:
@@ -65,28 +63,33 @@ class Admin:
         cancelled: Callable[[], bool] = bool,
     ) -> AdapterRecord:
         self.check_new_name(name)
-        settings = (await asyncio.to_thread(self._settings_before, name, expect)).changed(changes)
+        present = await asyncio.to_thread(self._settings_before, name, expect)
         staged, warnings = await asyncio.to_thread(Intake(source, self._hub.settings, workspace).stage_all)
+        changes, notes = adopt_settings(staged[-1].settings, present, changes)
+        settings = (present or ModelSettings()).changed(changes)
         if source.from_operator and await asyncio.to_thread(self._records.has_version, name, staged[-1].digest):
             promote = False  # a restart must not undo a promotion
         try:
             proven = [(one, await prove(self._hub, name, one, settings)) for one in staged]
             for _, report in proven:
-                report.warnings += warnings
+                report.warnings += warnings + notes
             done = await asyncio.to_thread(
                 self._catalog.register, name, proven, str(source), changes, promote, expect, cancelled
             )
         finally:
             await self._settle(staged)
-        await self.refresh_pins()
-        return replace(await self._after(done, f"{name}@{done.version}"), added=done.added)
+        await self.pins.refresh()
+        record = replace(await self._after(done, f"{name}@{done.version}"), added=done.added)
+        if record.report:  # a known version keeps its first report, which says nothing of this source
+            record.report.warnings = list(dict.fromkeys(record.report.warnings + proven[-1][1].warnings))
+        return record
 
-    def _settings_before(self, name: str, expect: Expectation) -> ModelSettings:
-        """Also makes the refusals that need not wait for a download or a proof."""
+    def _settings_before(self, name: str, expect: Expectation) -> ModelSettings | None:
+        """None for a new name. Also makes the refusals that need not wait for a download or a proof."""
         with self._catalog.database.read() as db:
             expect.check_adapter(db, name)
         if (newest := self._records.newest(name)) is None:
-            return ModelSettings()
+            return None
         if not self._models.home_of(newest.layout, newest.trained_on):
             raise Conflict(f"{name} is an adapter of {newest.trained_on}, in this data folder. Choose another name.")
         return newest.settings
@@ -152,35 +155,21 @@ class Admin:
     async def _change(self, operation: Callable[..., T], *arguments: Any) -> T:
         """Runs one of the catalog's changes, which may move what is pinned."""
         result = await asyncio.to_thread(operation, *arguments)
-        await self.refresh_pins()
+        await self.pins.refresh()
         return result
-
-    async def refresh_pins(self) -> None:
-        async with self._pinning:  # or an older reading could be the last to reach the engines
-            for base, adapters in (await asyncio.to_thread(self._open_pinned)).items():
-                base.backend.pin(adapters)
-
-    def _open_pinned(self) -> dict[Base, list[StoredAdapter]]:
-        pins: dict[Base, list[StoredAdapter]] = {base: [] for base in self._hub.bases}
-        for pinned in self._records.pinned_versions():
-            try:
-                version, blobs = self._records.adapter(pinned.name)
-                if base := self._models.home_of(version.layout, version.trained_on):
-                    pins[base].append(self._models.open(version.digest, blobs))
-            except HubError as error:
-                log.warning("%s is pinned, but cannot be loaded. %s", pinned.name, error)
-        return pins
 
     async def problems(self) -> list[str]:
         return await asyncio.to_thread(self._catalog.problems)
 
     async def export(self, reference: str, target: Path) -> Version:
         """Writes a folder that PEFT loads, and returns the version that it holds."""
-        return await asyncio.to_thread(self._export, reference, target)
+        version, blobs = await asyncio.to_thread(self._records.adapter, reference)
+        report = (await self.listing.adapter(f"{version.name}@{version.version}", Page(1))).report
+        await asyncio.to_thread(self._export, version, blobs, report.trained_precision if report else None, target)
+        return version
 
-    def _export(self, reference: str, target: Path) -> Version:
-        version, blobs = self._records.adapter(reference)
+    def _export(self, version: Version, blobs: dict[str, str], trained_precision: str | None, target: Path) -> None:
         files = {name: read_verified(self._catalog.store.path(blob), name, blob) for name, blob in blobs.items()}
         base = self._models.home_of(version.layout, version.trained_on)
         export(files, base.backend.info if base else None, target)
-        return version
+        write_export_record(target, version.settings, trained_precision)

@@ -5,9 +5,19 @@ from collections.abc import Callable
 from typing import TypeVar
 
 from adapter_hub.catalog.descriptions import AdapterRecord, BaseRecord, Describer, Page
+from adapter_hub.core.adapters import BaseInfo
+from adapter_hub.core.models import Report
+from adapter_hub.folders.precision import note_precision
 from adapter_hub.hub.hub import Hub
 
 T = TypeVar("T")
+
+
+def _bring_up_to_date(report: Report, base: BaseInfo) -> None:
+    """The hub may have been started with other flags than at the registration."""
+    note_precision(report, base)
+    if report.base != base.name:
+        report.warnings.append(f"It was proved on {report.base}, and this hub serves {base.name}.")
 
 
 class Listing:
@@ -26,10 +36,10 @@ class Listing:
 
     async def adapter(self, reference: str, page: Page | None = None) -> AdapterRecord:
         record = await self._read(lambda describer: describer.one(reference, page))
-        served = {base.name: base.backend.info.name for base in self._hub.bases}
+        served = {base.name: base.backend.info for base in self._hub.bases}
         for report, base in [(record.report, record.base), *((v.report, v.base) for v in record.versions)]:
-            if report and base and report.base != served[base]:
-                report.warnings.append(f"It was proved on {report.base}, and this hub serves {served[base]}.")
+            if report and base:
+                _bring_up_to_date(report, served[base])
         return record
 
     async def aliases(self) -> dict[str, str]:

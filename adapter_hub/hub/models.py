@@ -16,8 +16,8 @@ from adapter_hub.catalog.store import StoredAdapter, read_verified
 from adapter_hub.core.jobs import Backend
 from adapter_hub.core.models import ModelSettings
 from adapter_hub.errors import AdapterDamaged, ModelNotFound
-from adapter_hub.folders.fit import Layout, compare_names, misfit, vocab_sizes
-from adapter_hub.folders.search import CONFIG, WEIGHTS, is_format_file
+from adapter_hub.folders.fit import Layout, compare_names, explain_misfit, misfit, vocab_sizes
+from adapter_hub.folders.files import CONFIG, WEIGHTS, is_format_file
 from adapter_hub.settings import Settings
 from adapter_hub.text.formats import Formats, ModelText
 
@@ -128,7 +128,8 @@ class Models:
     def _locate(self, version: Version, blobs: dict[str, str]) -> tuple[Base, Layout, StoredAdapter]:
         layout = self._records.layout(version.layout)
         if (base := self.home_of(version.layout, version.trained_on)) is None:
-            raise ModelNotFound(self.explain_misfit(version.name, layout, version.trained_on), "model")
+            first = self.bases[0].backend.info
+            raise ModelNotFound(explain_misfit(version.name, layout, version.trained_on, first), "model")
         return base, layout, self.open(version.digest, blobs)
 
     async def _adapted(self, reference: str, version: Version, blobs: dict[str, str]) -> Model:
@@ -137,13 +138,6 @@ class Models:
         is_exact = reference == f"{version.name}@{version.version}"
         name = reference if is_exact else version.name
         return Model(name, base, text, version.settings, *vocab_sizes(layout, base.backend.info), adapter, version)
-
-    def explain_misfit(self, name: str, layout: Layout, trained_on: str | None) -> str:
-        info = self.bases[0].backend.info
-        return (
-            f"{name} was trained on {trained_on or 'another base'}, and this hub serves {info.name}: "
-            f"{misfit(layout, info)}. Start a hub for it with: adapter-hub serve --base {trained_on or 'ITS_BASE'}"
-        )
 
     async def text_of(
         self, base: Base, blobs: dict[str, str], settings: ModelSettings, folder: Path | None = None

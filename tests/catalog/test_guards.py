@@ -122,6 +122,16 @@ def test_an_export_names_its_version(hub, adapters):
         assert weights == (adapters[version - 1] / "adapter_model.safetensors").read_bytes()
 
 
+def test_settings_leave_with_an_export_and_come_back_to_a_new_name_only(hub, adapters):
+    settings = hub.add("out", adapters[0], system="Be brief.", stop=["x"])["settings"]
+    hub.add("kept", adapters[0], system="Mine.")
+    archive = hub.get("/admin/adapters/out/export").content
+    new, kept = (hub.post(f"/admin/adapters?name={name}", content=archive).json() for name in ("in", "kept"))
+    assert new["settings"] == settings and (kept["settings"]["system"], kept["added"]) == ("Mine.", [])
+    assert 'system="Be brief."' in " ".join(kept["report"]["warnings"])
+    assert "zip" in hub.post("/admin/adapters?name=in", content=b"some notes").json()["error"]["message"]
+
+
 def test_vllms_load_replaces_a_served_name_unless_told_not_to(hub, adapters):
     def load(which, **more):
         body = {"lora_name": "vllm", "lora_path": str(adapters[which])} | more

@@ -18,7 +18,7 @@ from adapter_hub.catalog import database
 from adapter_hub.catalog.catalog import Catalog
 from adapter_hub.core.models import FormatFacts, Probe, Report
 from adapter_hub.folders.intake import stage
-from adapter_hub.folders.search import Candidate
+from adapter_hub.folders.checkpoints import Candidate
 
 NEXT_MIGRATION = "ALTER TABLE adapters ADD COLUMN owner TEXT; UPDATE adapters SET owner = 'x'; CREATE TABLE added (a)"
 

@@ -47,6 +47,7 @@ class VllmAdapter(Struct):
     load_inplace: bool = True  # vLLM's default is false, but scripts here have always replaced a name
 
 
+_BEFORE_JSON = b" \t\r\n\0\xef\xbb\xbf\xfe\xff"  # white space, in any encoding, and byte-order marks
 _OWN_FIELDS = set(Registration.__struct_fields__) - set(ModelSettings.__struct_fields__)
 _TEXT_FIELDS = {field.name for field in msgspec.structs.fields(Registration) if field.type in (str, str | None)}
 
@@ -71,7 +72,9 @@ async def _read_registration(request: Incoming, workspace: Path) -> tuple[Json, 
     if content_type.startswith("multipart/") and not start.lstrip().startswith(b"{"):
         upload, more = await uploads.save_form(limited, content_type, workspace)
         return fields | _typed(more), upload
-    if uploads.is_archive(start) and "content-encoding" not in request.headers:
+    # With its name in the query, a body that is not JSON was meant as an archive, and is refused as one.
+    is_file = uploads.is_archive(start) or ("name" in fields and start.strip(_BEFORE_JSON)[:1] not in b"{")
+    if is_file and "content-encoding" not in request.headers:
         return fields, await uploads.save_archive(limited, workspace)
     return fields | await read_object(request, chunks), None
 
