@@ -136,6 +136,9 @@ ROUTES: dict[str, Callable[[Size], Json]] = {
         _anthropic_prompt(size) | {"max_tokens": size("max_tokens", 4), "stop_sequences": _stops(size)}
     ),
     "/v1/messages/count_tokens": _anthropic_prompt,
+    "/v1/responses/input_tokens": lambda size: {"input": _turns(size, "input")},
+    "/v1/chat/completions/input_tokens": lambda size: {"messages": _turns(size)},
+    "/completions": lambda size: {"prompt": _prompts(size), "n_predict": 4},
     "/v1/systemone": _decision,
     "/v1/score": _score,
     "/completion": lambda size: {

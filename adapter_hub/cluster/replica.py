@@ -25,7 +25,7 @@ from adapter_hub.core.adapters import BaseInfo
 from adapter_hub.core.jobs import Job, Progress
 from adapter_hub.folders.files import CONFIG, WEIGHTS
 from adapter_hub.logs import configure_logs, quiet_libraries
-from adapter_hub.serve import start_engine
+from adapter_hub.runtime import start_engine
 from adapter_hub.settings import Settings, is_loopback
 
 Declined = Literal["batch full", "no adapter"]
