@@ -48,7 +48,7 @@ def explain_failure(error: Exception, repo: str, revision: str | None = None) ->
         reason = f"it is gated. Ask for access on its page, and then {_TOKEN}."
     elif isinstance(refusal, errors.RevisionNotFoundError):
         reason = f"it has no branch, tag or commit called {revision or 'main'}. Check the revision."
-    elif isinstance(refusal, errors.RepositoryNotFoundError):
+    elif isinstance(refusal, errors.RepositoryNotFoundError) or refusal.response.status_code == 401:
         reason = f"there is no such repository, or it is private. Check the name; for a private one, {_TOKEN}."
     elif isinstance(refusal, errors.EntryNotFoundError):
         reason = f"it has no {refusal.response.url.path.rpartition('/')[2]}. Check the name."
@@ -56,8 +56,8 @@ def explain_failure(error: Exception, repo: str, revision: str | None = None) ->
         reason = f"too many requests (429), even after waiting. Try again later; for a higher limit, {_TOKEN}."
     elif status in _BUSY:
         reason = f"it is not available ({status}), even after waiting. Try again later."
-    elif status in (401, 403):
-        reason = f"access was denied ({status}). With a valid token that may read it, {_TOKEN}."
+    elif status == 403:
+        reason = f"access was denied (403). Get a token that may read it, and {_TOKEN}."
     else:
         reason = f"it answered {status}. Check the name and the revision."
     said = " ".join((refusal.server_message or "").split())[:500] if refusal else ""

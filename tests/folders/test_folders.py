@@ -1,76 +1,28 @@
 """Adapters as people really have them: each is served exactly, or refused with the cause."""
 
-import io
 import json
 import os
 import shutil
-import tarfile
-import zipfile
 
-import httpx
 import pytest
 import torch
-from safetensors.torch import load_file, save_file
+from safetensors.torch import save_file
 
 from adapter_hub.folders.fit import compare_names
+from tests.folders.edits import (
+    WEIGHTS,
+    Q,
+    as_mlx,
+    as_pickle,
+    both,
+    exported,
+    rekey,
+    with_config,
+    with_file,
+    with_tensors,
+)
 from tests.support import tiny
-from tests.support.hubs import PROBE, running_hub
-from tests.support.model_hub import fake_model_hub
-
-WEIGHTS = "adapter_model.safetensors"
-Q = "base_model.model.model.layers.0.self_attn.q_proj"
-
-
-@pytest.fixture(scope="module")
-def hub(base, tmp_path_factory):
-    with running_hub(base, tmp_path_factory.mktemp("data"), max_upload=8 << 20) as client:
-        yield client
-
-
-@pytest.fixture
-def name(request):
-    return f"n{abs(hash(request.node.nodeid))}"
-
-
-def rekey(old, new):
-    return lambda folder: tiny.edit_tensors(folder, lambda ts: {key.replace(old, new): t for key, t in ts.items()})
-
-
-def with_tensors(**changes):
-    return lambda f: tiny.edit_tensors(f, lambda ts: {k: t for k, t in (ts | changes).items() if t is not None})
-
-
-def with_config(**changes):
-    return lambda folder: tiny.edit_config(folder, **changes)
-
-
-def with_file(name, content, instead_of=None):
-    def change(folder):
-        if instead_of:
-            (folder / instead_of).unlink()
-        (folder / name).write_bytes(content if isinstance(content, bytes) else content.encode())
-
-    return change
-
-
-def both(first, second):
-    return lambda folder: (first(folder), second(folder))
-
-
-def as_pickle(folder):
-    torch.save(load_file(folder / WEIGHTS), folder / "adapter_model.bin")
-    (folder / WEIGHTS).unlink()
-
-
-def as_mlx(folder):
-    tensors = {
-        key.removeprefix("base_model.model.").removesuffix(".weight").lower(): tensor.T.contiguous()
-        for key, tensor in load_file(folder / WEIGHTS).items()
-    }
-    save_file(tensors, folder / "adapters.safetensors")
-    (folder / WEIGHTS).unlink()
-    config = {"model": "mlx-community/tiny", "fine_tune_type": "lora", "lora_parameters": {"rank": 4, "scale": 2.0}}
-    (folder / "adapter_config.json").write_text(json.dumps(config))
+from tests.support.hubs import PROBE
 
 
 def one_folder_down(folder):
@@ -115,8 +67,7 @@ def test_a_form_serves_pefts_result_and_exports_to_a_folder_that_peft_loads(hub,
     assert report["tensors_applied"] == report["tensors_found"] == 28
     assert (report["rank"], report["scale"]) == (4, 2.0) and report["probe"]["max_logit_shift"] > 0.1
     assert hub.scores(name) == expected[0]
-    zipfile.ZipFile(io.BytesIO(hub.get(f"/admin/adapters/{name}/export").content)).extractall(folder / "out")
-    assert tiny.chosen_logprobs(tiny.reference(base, folder / "out"), PROBE) == expected[0]
+    assert tiny.chosen_logprobs(tiny.reference(base, exported(hub, name, folder / "out")), PROBE) == expected[0]
 
 
 @pytest.mark.parametrize("encoding", ["utf-8-sig", "utf-16"])
@@ -228,7 +179,7 @@ def test_doubts_stay_on_the_record_as_warnings(hub, name, folder):
     hub.add(name, folder)
     report = hub.ok("GET", f"/admin/adapters/{name}")["report"]
     assert report["base_match"] == "different" and report["probe"]["max_logit_shift"] < 1e-4
-    for concern in ("use_something_new", "changes nothing", "Qwen/Tiny-Instruct", "last 1 layers"):
+    for concern in ("use_something_new", "lora_B is zero", "moves no logit", "Qwen/Tiny-Instruct", "last 1 layers"):
         assert concern in " ".join(report["warnings"])
 
 
@@ -260,20 +211,6 @@ def test_added_tokens_need_their_embeddings(hub, name, base, tmp_path):
     assert hub.refusal("/v1/completions", 400, model="base", prompt=[last])["param"] == "prompt"
 
 
-@pytest.fixture
-def run(adapters, tmp_path):
-    """Steps 9, 20 (renamed, and the best) and 100, and a newer checkpoint that is half written."""
-    root = tmp_path / "run"
-    for source, label, step in zip(adapters, ("checkpoint-9", "keeper", "checkpoint-100"), (9, 20, 100), strict=True):
-        shutil.copytree(source, root / label)
-        state = {"global_step": step, "best_model_checkpoint": "C:\\runs\\checkpoint-20" if step > 9 else None}
-        (root / label / "trainer_state.json").write_text(json.dumps(state))
-        (root / label / "optimizer.pt").write_bytes(b"0" * 1000)
-    os.truncate(shutil.copytree(adapters[0], root / "checkpoint-150") / WEIGHTS, 500)
-    (root / "chat_template.jinja").write_text("RUN " + tiny.CHATML)
-    return root
-
-
 @pytest.mark.parametrize(("which", "steps"), [(None, [100]), ("last", [100]), ("best", [20]), ("all", [9, 20, 100])])
 def test_a_training_run_gives_its_last_best_or_all_checkpoints(hub, name, run, expected, which, steps):
     record = hub.add(name, run, checkpoints=which)
@@ -292,75 +229,8 @@ def test_several_adapters_in_one_folder_are_named(hub, name, adapters, expected,
     assert hub.scores(name) == expected[1]
 
 
-def zipped(files):
-    with zipfile.ZipFile(buffer := io.BytesIO(), "w", zipfile.ZIP_DEFLATED) as archive:
-        for member, content in files.items():
-            archive.writestr(member, content)
-    return buffer.getvalue()
-
-
-def tarred(folder, mode):
-    with tarfile.open(fileobj=(buffer := io.BytesIO()), mode=mode) as archive:
-        archive.add(folder, ".")
-    return buffer.getvalue()
-
-
-@pytest.mark.parametrize("form", ["zip", "windows zip", "tar", "tar.gz", "files", "form with a zip"])
-def test_uploads(hub, name, folder, expected, form):
-    files = {path.name: path.read_bytes() for path in folder.iterdir()}
-    litter = {"__MACOSX/top/adapter_config.json": b"\0", "top/": b""}
-    archive = zipped({f"top/{member}": content for member, content in files.items()} | litter)
-    options = {
-        "zip": {"content": iter([archive[:1], archive[1:]])},
-        "windows zip": {"content": zipped({f"top\\{member}": content for member, content in files.items()})},
-        "tar": {"content": tarred(folder, "w")},
-        "tar.gz": {"content": tarred(folder, "w:gz")},
-        "files": {"files": [("file", pair) for pair in files.items()]},
-        "form with a zip": {"files": {"file": ("mine.zip", archive)}},
-    }[form]
-    response = hub.post("/admin/adapters", params={"name": name, "think": "empty", "temperature": 0.2}, **options)
-    assert response.status_code == 201, response.text
-    assert response.json()["settings"]["temperature"] == 0.2 and hub.scores(name) == expected[0]
-
-
-def test_archives_cannot_escape_or_expand_past_the_limit(hub, folder, tmp_path):
-    def upload(**options):
-        response = hub.post("/admin/adapters", params={"name": "hostile"}, **options)
-        return response.status_code, response.json()["error"]["message"]
-
-    outside = tmp_path / "escaped" / "adapter_config.json"
-    for member in ("../" * 12 + str(outside), str(outside), "..\\..\\adapter_config.json", "C:/adapter_config.json"):
-        assert "outside the upload" in upload(content=zipped({member: b"{}"}))[1]
-    assert "outside the upload" in upload(files={"file": ("../../adapter_config.json", b"{}")})[1]
-    (folder / "chat_template.jinja").symlink_to(tmp_path / "secret")
-    assert "is a link" in upload(content=tarred(folder, "w"))[1]
-    assert upload(content=zipped({WEIGHTS: bytes(9 << 20)}))[0] == upload(content=b"PK" + bytes(9 << 20))[0] == 413
-    assert "GGUF file" in upload(content=b"GGUF" + bytes(99))[1]
-    assert "not a whole" in upload(content=zipped({WEIGHTS: b"abc"})[:-9])[1]
-    assert not outside.parent.exists() and not any((hub.data_dir / "tmp").iterdir())
-
-
 @pytest.mark.parametrize(
     "bad", ["../x", "/etc/x", "a/../b", "a\\b", "", "a b", "a@1", "x" * 300, "base", "a/promote", "a\n"]
 )
 def test_names_cannot_become_paths(hub, adapters, bad):
     assert hub.refusal("/admin/adapters", 400, name=bad, path=str(adapters[0]))["param"] == "name"
-
-
-def test_a_hugging_face_repository_gives_only_the_files_needed(hub, name, run, expected, monkeypatch):
-    shutil.rmtree(run / "checkpoint-150")
-    with fake_model_hub(monkeypatch, "team/cricket", "v2", run.parent) as downloads:
-        source = {"repo": "team/cricket", "revision": "v2", "subfolder": "run"}
-        record = hub.ok("POST", "/admin/adapters", name=name, checkpoints="best", **source)
-        assert "could not be fetched" in hub.refusal("/admin/adapters", 422, name=name, repo="team/none")["message"]
-    assert record["versions"][0]["step"] == 20 and hub.scores(name) == expected[1]
-    assert [path for path in downloads if not path.endswith((".json", "README.md"))] == [
-        f"run/keeper/{WEIGHTS}",
-        "run/chat_template.jinja",
-    ]
-
-
-def test_curl_style_json_is_not_taken_for_an_upload(hub, name, adapters):
-    body = json.dumps({"name": name, "path": str(adapters[0])})
-    headers = {"content-type": "application/x-www-form-urlencoded"}
-    assert httpx.post(f"{hub.url}/admin/adapters", content=body, headers=headers, trust_env=False).status_code == 201

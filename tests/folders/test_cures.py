@@ -1,0 +1,123 @@
+"""The advice in a refusal, followed."""
+
+import shutil
+
+import peft
+import pytest
+import torch
+from transformers import AutoModelForCausalLM
+
+from tests.folders.edits import Q, rekey, with_config, with_file, with_tensors
+from tests.support import tiny
+from tests.support.hubs import PROBE, running_hub
+
+pytestmark = pytest.mark.filterwarnings("ignore::UserWarning")
+TOWER = {f"base_model.model.visual.blocks.0.qkv.lora_{x}.weight": torch.ones(4, 4) for x in "AB"}
+
+
+def refusal(hub, name, folder):
+    return hub.refusal("/admin/adapters", 422, name=name, path=str(folder))["message"]
+
+
+def trained(model):
+    for parameter in model.parameters():
+        if parameter.requires_grad:
+            parameter.data += torch.randn_like(parameter) / 10
+    return model.eval()
+
+
+def adapted(base, config):
+    return peft.get_peft_model(AutoModelForCausalLM.from_pretrained(base), config)
+
+
+def lora(**options):
+    return peft.LoraConfig(**{"task_type": "CAUSAL_LM", "r": 4, "target_modules": ["q_proj", "up_proj"]} | options)
+
+
+def scores(model):
+    return pytest.approx(tiny.chosen_logprobs(model, PROBE), abs=1e-3)
+
+
+EDITS = {
+    "take that file out": (with_file("joint_head.safetensors", ""), lambda f: (f / "joint_head.safetensors").unlink()),
+    "Set the one used in training": (with_config(lora_alpha=0), with_config(lora_alpha=8)),
+    "set init_lora_weights to true": (with_config(init_lora_weights="new"), with_config(init_lora_weights=True)),
+    "Write the module names out": (with_config(rank_pattern={"q_(": 4}), with_config(rank_pattern={"q_proj": 4})),
+    "Use the config that was saved": (with_config(r=8), with_config(r=4)),
+    "such as model.layers.0.self_attn.q_proj": (rekey(Q, Q + "ection"), rekey(Q + "ection", Q)),
+    "take them out": (with_tensors(**TOWER), with_tensors(**dict.fromkeys(TOWER))),
+    "remove its files to use the base's": (
+        with_file("tokenizer.json", "{}"),
+        lambda f: (f / "tokenizer.json").unlink(),
+    ),
+}
+
+
+@pytest.mark.parametrize("advice", EDITS)
+def test_an_edit(hub, name, folder, expected, advice):
+    fault, cure = EDITS[advice]
+    fault(folder)
+    message = refusal(hub, name, folder)
+    assert advice in message and "Start a hub" not in message
+    cure(folder)
+    hub.add(name, folder)
+    assert hub.scores(name) == expected[0]
+
+
+@pytest.mark.parametrize("init", ["pissa", "olora"])
+def test_converting_an_initialisation(hub, name, base, tmp_path, init):
+    model = adapted(base, lora(init_lora_weights=init))
+    model.save_pretrained(tmp_path / "before")
+    trained(model).save_pretrained(tmp_path / "raw")
+    reference = scores(model)
+    assert "path_initial_model_for_weight_conversion" in refusal(hub, name, tmp_path / "raw")
+    model.save_pretrained(tmp_path / "plain", path_initial_model_for_weight_conversion=str(tmp_path / "before"))
+    hub.add(name, tmp_path / "plain")
+    assert hub.scores(name) == reference
+
+
+def test_saving_the_embeddings_of_added_tokens(hub, name, base, tmp_path):
+    tokenizer = tiny.make_tokenizer()
+    tokenizer.add_tokens([f"<new{index}>" for index in range(tiny.VOCAB + 2 - len(tokenizer))])
+    tokenizer.save_pretrained(tmp_path)
+    model = trained(adapted(base, lora()))
+    model.resize_token_embeddings(len(tokenizer), mean_resizing=False)
+    model.save_pretrained(tmp_path, save_embedding_layers=False)
+    assert "save_embedding_layers=True" in refusal(hub, name, tmp_path)
+    model.save_pretrained(tmp_path, save_embedding_layers=True)
+    hub.add(name, tmp_path)
+    assert hub.scores(name) == scores(model)
+
+
+OTHER_KINDS = {
+    "norm": lambda: lora(modules_to_save=["norm"]),
+    "kasa": lambda: lora(kasa_config={}),
+    "parameters": lambda: lora(target_modules=[], target_parameters=["q_proj.weight"]),
+    "ia3": lambda: peft.IA3Config(task_type="CAUSAL_LM", target_modules=["k_proj"], feedforward_modules=[]),
+    "alora": lambda: lora(alora_invocation_tokens=PROBE[2:4]),
+    "replication": lambda: lora(layer_replication=[[0, 2], [1, 2]]),
+    "prompt": lambda: peft.PromptTuningConfig(task_type="CAUSAL_LM", num_virtual_tokens=2),
+}
+
+
+@pytest.mark.parametrize("kind", OTHER_KINDS)
+def test_merging_is_advised_only_where_peft_can_merge(hub, name, base, tmp_path, kind):
+    model = trained(adapted(base, OTHER_KINDS[kind]()))
+    model.save_pretrained(tmp_path / "adapter")
+    reference = scores(model)
+    try:
+        model.merge_and_unload().save_pretrained(tmp_path / "merged")
+        merge_works = tiny.chosen_logprobs(tiny.reference(str(tmp_path / "merged")), PROBE) == reference
+    except (NotImplementedError, AttributeError, RuntimeError):
+        merge_works = False
+    assert ("merge_and_unload" in refusal(hub, name, tmp_path / "adapter")) == merge_works
+
+
+def test_serving_a_merge_or_reloras_weights_as_the_base(hub, name, base, folder, tmp_path):
+    tiny.reference(base, folder).merge_and_unload().save_pretrained(folder / "relora")
+    assert "serve it as --base" in refusal(hub, name, folder)
+    altered = shutil.move(folder / "relora", tmp_path / "altered")
+    tiny.make_tokenizer().save_pretrained(altered)
+    with running_hub(str(altered), tmp_path / "data") as other:
+        other.add(name, folder)
+        assert other.scores(name) == scores(tiny.reference(str(altered), folder))
