@@ -1,11 +1,17 @@
 """Damaged input is read or refused, and never crashes a reader."""
 
 import json
+from contextlib import suppress
 
 import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
+from adapter_hub.errors import HubError
+from adapter_hub.folders.checkpoints import Candidate
+from adapter_hub.folders.files import RECORD_FILES, WEIGHTS
+from adapter_hub.folders.inventory import take_inventory
+from adapter_hub.folders.trainers import read_training
 from tests.support import readers
 
 SEEDS = [(reader, seed) for reader, seeds in readers.SEEDS.items() for seed in seeds]
@@ -35,6 +41,8 @@ def test_damaged_bytes(reader, seed, edits):
             for name in "r lora_alpha rank_pattern target_modules init_lora_weights lora_parameters model".split()
         ]
         + [(0, name) for name in "modules_to_save trainable_token_indices peft_type".split()]
+        + [(0, name) for name in "bias task_type target_parameters use_bdlora exclude_modules".split()]
+        + [(0, name) for name in "layers_to_transform unsloth_mlx_lora_module_scales".split()]
         + [(1, name) for name in "global_step best_global_step best_model_checkpoint log_history".split()]
     ),
     value=JSON,
@@ -44,3 +52,20 @@ def test_any_value_in_a_folders_json(seed, field, value):
     parts[which] = json.dumps(json.loads(parts[which]) | {name: value}).encode()
     staged = readers.folder(readers.SEPARATOR.join(parts))
     assert staged is None or staged.facts.tensors_found in (2, 3)
+
+
+RECORDED = """
+settings trained_precision quantization_config model_type quant_bits quant_method system response_prefix rope_scaling
+template quantization_bit quantization_method adapter_name_or_path model tokenizer datasets bnb_config_kwargs
+""".split()
+
+
+@given(record=st.dictionaries(st.sampled_from(RECORDED), JSON, max_size=6))
+def test_any_value_in_a_trainers_record(tmp_path, record):
+    text = json.dumps({"template_backend": "swift", "finetuning_type": "lora"} | record)
+    card = f"<summary>See axolotl config</summary>```yaml\n{text}\n```"
+    for name in (*RECORD_FILES, WEIGHTS):
+        (tmp_path / name).write_text(card if name == "README.md" else text)
+    with suppress(HubError):
+        training = read_training({}, None, take_inventory(Candidate(tmp_path)))
+        assert isinstance(training.precision, str) and "ms-swift" in " ".join(training.warnings)

@@ -81,11 +81,11 @@ def test_other_files_are_named(add, folder):
 
 def test_named_templates_are_stored_and_exported(add, hub, name, folder, out):
     before = stage(Candidate(folder), out.with_name("staged")).digest
-    tokenizer = tiny.make_tokenizer({"default": tiny.CHATML, "tool_use": "TOOLS {{ tools | length }}" + tiny.CHATML})
+    tokenizer = tiny.make_tokenizer({"default": tiny.CHATML, "tool_use": "TOOLS {{ tools | tojson }}" + tiny.CHATML})
     tokenizer.save_pretrained(folder)
     assert add(folder)["digest"] != before
     tools = [{"type": "function", "function": {"name": "f", "parameters": {"type": "object"}}}]
-    assert hub.prompt(model=name, tools=tools)["prompt"].startswith("TOOLS 1")
+    assert hub.prompt(model=name, tools=tools)["prompt"].startswith("TOOLS [{")
     assert type(tokenizer).from_pretrained(exported(hub, name, out)).chat_template == tokenizer.chat_template
 
 
@@ -241,4 +241,7 @@ def test_a_folder_keeps_the_digest_that_the_first_release_gave_it(out, tmp_path)
     folder = write_files(out / "checkpoint-1", {"adapter_config.json": config, "README.md": "x", "config.json": {}})
     save_file({f"{Q}.lora_A.weight": torch.ones(1, 2), f"{Q}.lora_B.weight": torch.ones(2, 1)}, folder / WEIGHTS)
     write_files(out, {"chat_template.jinja": "a\r\nb", "generation_config.json": {"top_k": 3}})
-    assert stage(find_adapters(out)[0][0], tmp_path / "staged").digest == "afd7a64fbfd0bb2efa298ee2f7fb35e3100c96ecaaee27c2c283e32c7ffae161"
+    assert (
+        stage(find_adapters(out)[0][0], tmp_path / "staged").digest
+        == "afd7a64fbfd0bb2efa298ee2f7fb35e3100c96ecaaee27c2c283e32c7ffae161"
+    )
