@@ -1,5 +1,6 @@
 """A training run's saves, as each trainer lays them out."""
 
+import os
 import re
 from contextlib import suppress
 from dataclasses import dataclass
@@ -74,6 +75,11 @@ def position_of(save: Path) -> int | None:
     """A checkpoint's step or else its epoch, and None for any other folder."""
     step, named = step_of(save), _NUMBERED.fullmatch(save.name)
     return int(named[2]) if step is None and named else step
+
+
+def is_checkpoint(folder: Path) -> bool:
+    """Reads nothing, since a trainer's state grows with its log."""
+    return bool(_NUMBERED.fullmatch(folder.name)) or os.path.isfile(folder / TRAINER_STATE)
 
 
 def _why_unfinished(candidate: Candidate, names_only: bool) -> str | None:

@@ -72,7 +72,7 @@ HARMLESS_OPTIONS = {
     "monteclora_config",
     "unsloth_fixed",
 }
-_PATTERN_ERRORS = (regex.error, TimeoutError, RecursionError, OverflowError)
+PATTERN_ERRORS = (regex.error, TimeoutError, RecursionError, OverflowError)
 _PATTERN_SECONDS = 0.25
 
 
@@ -107,9 +107,9 @@ def _first_match(patterns: dict[str, Any], paths: tuple[str, ...], default: Any)
         try:
             if regex.fullmatch(r"[\w.]+", pattern) and not any(pattern.rpartition(".")[2] in p for p in paths):
                 continue  # a plain name that cannot match; some configs list one for every module
-            if any(_fullmatch(rf"(.*\.)?({pattern})", path) for path in paths):
+            if any(matches_pattern(rf"(.*\.)?({pattern})", path) for path in paths):
                 return value
-        except _PATTERN_ERRORS as error:
+        except PATTERN_ERRORS as error:
             raise AdapterRefused(
                 f"The pattern {pattern[:80]!r} in adapter_config.json cannot be used ({error}). "
                 "Write the module names out instead."
@@ -117,20 +117,13 @@ def _first_match(patterns: dict[str, Any], paths: tuple[str, ...], default: Any)
     return default
 
 
-def _fullmatch(pattern: str, path: str) -> bool:
+def matches_pattern(pattern: str, path: str) -> bool:
+    """Raises one of PATTERN_ERRORS for a pattern that is wrong or too costly."""
     # Counted repeats are unrolled when a pattern is compiled, before any timeout applies.
     counts = regex.findall(r"\{\s*(\d+)", pattern)
     if counts and (len(pattern) > 510 or math.prod(max(1, int(count)) for count in counts) > 10_000):
         raise regex.error("it repeats too often")
     return bool(regex.fullmatch(pattern, path, timeout=_PATTERN_SECONDS))
-
-
-def matches_pattern(pattern: str, path: str) -> bool:
-    """A pattern that cannot be used matches nothing."""
-    try:
-        return _fullmatch(pattern, path)
-    except _PATTERN_ERRORS:
-        return False
 
 
 def _check_initialisation(init: bool | str) -> None:

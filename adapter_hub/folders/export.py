@@ -6,7 +6,7 @@ from typing import Any
 
 from adapter_hub.core.adapters import BaseInfo, Manifest, module_stem
 from adapter_hub.folders.files import CONFIG, WEIGHTS
-from adapter_hub.folders.labels import is_targeted
+from adapter_hub.folders.labels import first_untargeted
 from adapter_hub.folders.manifest import EMBEDDINGS, HEADS, leaf_of, read_manifest, split_key
 from adapter_hub.folders.tensor_file import bits_of, read_header, write_tensors
 
@@ -38,7 +38,7 @@ def _mended_options(config: dict[str, Any], manifest: Manifest, base: BaseInfo) 
         for option, role in (("use_dora", "magnitude"), ("lora_bias", "bias"))
         if not config.get(option) and any(role in module.tensors for module in loras.values())
     }
-    if not all(is_targeted(config, (path,)) for path in loras):
+    if first_untargeted(config, ((path,) for path in loras)):
         mended["target_modules"] = sorted(loras)
         mended |= dict.fromkeys(("exclude_modules", "layers_to_transform", "layers_pattern"))
     copied = config.get("modules_to_save") or []

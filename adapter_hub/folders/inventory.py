@@ -8,7 +8,7 @@ from pathlib import Path
 from adapter_hub.core.models import FileFacts
 from adapter_hub.errors import AdapterRefused
 from adapter_hub.folders import files
-from adapter_hub.folders.checkpoints import Candidate, position_of
+from adapter_hub.folders.checkpoints import Candidate, is_checkpoint
 
 _LISTED = 200  # of each kind, in a report or an upload
 _NAMED_IN_WARNING = 12
@@ -112,7 +112,7 @@ def _homes(candidate: Candidate) -> list[Path]:
 def _format_files(candidate: Candidate, homes: list[Path]) -> dict[str, Path]:
     """The nearest tokenizer is taken whole. Loose files above count only from a checkpoint's own run."""
     chosen: dict[str, Path] = {}
-    own_run = candidate.folder.parent if position_of(candidate.folder) is not None else None
+    own_run = candidate.folder.parent if is_checkpoint(candidate.folder) else None
     for home in homes:
         found = files.format_files_in(home)
         if home not in (candidate.folder, own_run) and not found.keys() & _TOKENIZER_SIGNS:
@@ -125,7 +125,7 @@ def _format_files(candidate: Candidate, homes: list[Path]) -> dict[str, Path]:
 
 def _is_another_save(path: Path, candidate: Candidate) -> bool:
     if path.is_dir():
-        return position_of(path) is not None
+        return is_checkpoint(path)
     is_above = path.parent != candidate.folder
     if path.name in (files.CONFIG, *files.WEIGHT_FILES):
         return is_above or bool(candidate.weights_name)

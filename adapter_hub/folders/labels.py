@@ -1,10 +1,12 @@
 """Where adapter_config.json says one thing and the tensors another, the tensors are believed."""
 
 import re
+from collections.abc import Iterable
+from contextlib import suppress
 from typing import Any
 
 from adapter_hub.core.adapters import Manifest, module_stem
-from adapter_hub.folders.config import matches_pattern, parse_config
+from adapter_hub.folders.config import PATTERN_ERRORS, matches_pattern, parse_config
 from adapter_hub.folders.manifest import EMBEDDINGS, HEADS, leaf_of, split_key
 
 Json = dict[str, Any]
@@ -47,8 +49,7 @@ def _selects(choice: Any, spellings: tuple[str, ...]) -> bool:
     return any(f".{path}".endswith(endings) for path in spellings)
 
 
-def is_targeted(config: Json, spellings: tuple[str, ...]) -> bool:
-    """Whether PEFT would put LoRA on a module. `spellings` are the ways to write its path."""
+def _is_targeted(config: Json, spellings: tuple[str, ...]) -> bool:
     targets, layers = config.get("target_modules"), config.get("layers_to_transform")
     if _selects(config.get("exclude_modules") or None, spellings):
         return False
@@ -59,6 +60,16 @@ def is_targeted(config: Json, spellings: tuple[str, ...]) -> bool:
         if not index or int(index[1]) not in (layers if isinstance(layers, list) else [layers]):
             return False
     return _selects(targets, spellings)
+
+
+def first_untargeted(config: Json, modules: Iterable[tuple[str, ...]]) -> str | None:
+    """A module that PEFT would put no LoRA on. Each is given as the ways to spell its path."""
+    for spellings in modules:
+        with suppress(*PATTERN_ERRORS):
+            if _is_targeted(config, spellings):
+                continue
+        return spellings[0]
+    return None
 
 
 def contradictions(raw_config: Json, manifest: Manifest) -> list[str]:
@@ -75,12 +86,9 @@ def contradictions(raw_config: Json, manifest: Manifest) -> list[str]:
         if isinstance(names, list) and (missing := sorted({leaf_of(name) for name in names} - leaves)):
             warnings.append(f"{option} names {', '.join(missing)[:200]}, for which the file has no tensors.")
     paths = (split_key(module.tensors["a"].key)[0] for module in modules.values() if module.rank)
-    for path in (path.removeprefix("base_model.model.") for path in paths) if config.target_modules else ():
-        if not is_targeted(raw_config, (path, f"model.{module_stem(path)}")):
-            warnings.append(
-                f"adapter_config.json leaves out modules that have tensors, such as {path}. All are applied."
-            )
-            break
+    spellings = ((path.removeprefix("base_model.model."), f"model.{module_stem(path)}") for path in paths)
+    if config.target_modules and (left_out := first_untargeted(raw_config, spellings)):
+        warnings.append(f"adapter_config.json leaves out modules with tensors, such as {left_out}. All are applied.")
     if raw_config.get("loftq_config"):
         warnings.append(
             "adapter_config.json has a loftq_config, but was not initialised with it. If LoftQ made the base "

@@ -9,12 +9,14 @@ from typing import Any
 import numpy as np
 
 from adapter_hub.errors import AdapterRefused
-from adapter_hub.folders.config import parse_config
+from adapter_hub.folders.config import MERGE, parse_config
 from adapter_hub.folders.tensor_file import bits_of, open_buffer, read_header, write_tensors
+from adapter_hub.settings import GIB
 
 Json = dict[str, Any]
 Tensors = dict[str, tuple[str, np.ndarray]]  # by key: the dtype, and the raw bits
 _A, _B = ".lora_A.weight", ".lora_B.weight"
+_MAX_EXPANDED = 8 * GIB
 
 
 def _pairs(tensors: Tensors) -> dict[str, tuple[np.ndarray, np.ndarray]]:
@@ -47,13 +49,17 @@ def _expand_blocks(config: Json, tensors: Tensors) -> None:
     """BD-LoRA stacks the diagonal blocks of A or of B."""
     if not isinstance(options := config.get("use_bdlora"), dict):
         return
-    count = options.get("nblocks", 1)
+    count, size = options.get("nblocks", 1), sum(bits.nbytes for _, bits in tensors.values())
+    if type(count) is not int or not 0 < count * size <= _MAX_EXPANDED:
+        raise AdapterRefused(f"use_bdlora's nblocks is no count, or expands the adapter past 8 GiB. {MERGE}")
     for path in _pairs(tensors):
         for suffix, option in ((_A, "target_modules_bd_a"), (_B, "target_modules_bd_b")):
             names, (dtype, bits) = options.get(option), tensors[path + suffix]
             if isinstance(names, list) and any(str(name) in path for name in names):
-                if type(count) is not int or not 0 < count <= 64 or len(bits) % count:
-                    raise AdapterRefused(f"use_bdlora's nblocks does not divide {path}{suffix}, or is over 64.")
+                if len(bits) % count:
+                    raise AdapterRefused(
+                        f"use_bdlora's nblocks does not divide {path}{suffix}. Use the config saved with it."
+                    )
                 tensors[path + suffix] = (dtype, _block_diagonal(np.split(bits, count)))
     config["use_bdlora"] = None
 

@@ -17,6 +17,9 @@ from adapter_hub.folders.precision import NF4, UNQUANTIZED, precision_in_config,
 from adapter_hub.settings import MIB
 
 Json = dict[str, Any]
+_MAX_YAML = 64 << 10
+_MAX_ALIASES = 16
+_NOT_APPLIED = "Whatever it records of the training is not applied."
 _COMPARE = "Compare the hub's prompt (/apply-template) with training's, and if they differ, set chat_template."
 
 
@@ -54,9 +57,12 @@ def _mapping(value: Any) -> Json:
 
 def _parse_yaml(text: str, origin: str) -> Json:
     try:
+        # Merged aliases can grow exponentially, and the parser is slow.
+        if len(text) > _MAX_YAML or sum(isinstance(t, yaml.AliasToken) for t in yaml.scan(text)) > _MAX_ALIASES:
+            raise ValueError
         return _mapping(yaml.safe_load(text))
-    except (yaml.YAMLError, RecursionError, ValueError) as error:
-        raise AdapterRefused(f"{origin} is not valid YAML.") from error
+    except Exception as error:  # a wrong value for a tag raises whatever its type does
+        raise AdapterRefused(f"{origin} is not valid YAML, or is too large.") from error
 
 
 def _in_bits(bits: Any, method: Any, four_bit_type: Any) -> str:
@@ -162,10 +168,12 @@ def read_training(config: Json, trained_on: str | None, inventory: Inventory) ->
         for path in (path for path in inventory.records if path.name == name):
             try:
                 read(path, training, inventory)
+            except PermissionError:
+                training.warnings.append(f"{name} may not be read. {_NOT_APPLIED}")
             except AdapterRefused as error:
                 if name == EXPORT_RECORD:
                     raise
-                training.warnings.append(f"{error.message} Whatever it records of the training is not applied.")
+                training.warnings.append(f"{error.message} {_NOT_APPLIED}")
     if inventory.has("trainer_log.jsonl") and all(path.name != "training_args.yaml" for path in inventory.records):
         training.note_own_prompt("LLaMA-Factory", {})
     try:

@@ -101,8 +101,8 @@ OTHER_KINDS = {
 
 
 @pytest.mark.parametrize("kind", OTHER_KINDS)
-def test_merging_is_advised_only_where_peft_can_merge(hub, name, base, tmp_path, kind):
-    model = trained(adapted(base, OTHER_KINDS[kind]()))
+def test_merging_is_advised_only_where_peft_can_merge(hub, name, bases, tmp_path, kind):
+    model = trained(adapted(bases("llama"), OTHER_KINDS[kind]()))
     model.save_pretrained(tmp_path / "adapter")
     reference = scores(model)
     try:

@@ -236,6 +236,12 @@ def test_settings_travel_with_an_export_and_never_change_a_name_that_exists(hub,
     assert "saved with this adapter" in hub.refusal("/admin/adapters", 422, name=name, path=str(out))["message"]
 
 
+def test_a_record_that_cannot_be_read_is_a_warning(hub, name, folder):
+    doubling = "a0: &a0 {x: 1}\n" + "".join(f"a{n + 1}: &a{n + 1} {{<<: [*a{n}, *a{n}]}}\n" for n in range(60))
+    write_files(folder, {"training_args.yaml": doubling, "torchtune_config.yaml": "a: !!bool x", "config.json": "{"})
+    assert warnings_of(hub.add(name, folder)).count("is not applied") == 3
+
+
 def test_a_folder_keeps_the_digest_that_the_first_release_gave_it(out, tmp_path):
     config = {"r": 1, "lora_alpha": 2, "target_modules": ["v_proj", "q_proj"], "velora_config": {"scale": 1}}
     folder = write_files(out / "checkpoint-1", {"adapter_config.json": config, "README.md": "x", "config.json": {}})
