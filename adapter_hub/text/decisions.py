@@ -5,6 +5,7 @@ import math
 import re
 import string
 from dataclasses import dataclass
+from itertools import chain
 from typing import Annotated, Any, Literal
 
 import msgspec
@@ -14,8 +15,10 @@ from adapter_hub.errors import AdapterRefused, BadRequest
 from adapter_hub.text.vocabulary import Vocabulary
 
 LETTERS = string.ascii_uppercase
-DEFAULT_SYSTEM = "Read the evidence and answer the question. Reply with the letter of one option and nothing else."
-_BARE_LABEL = re.compile(r"\(?([a-z]|\d+|(option|opt|choice)[ _-]?([a-z]|\d+))[).]?", re.I)
+# StartLux's models are trained on these exact words.
+DEFAULT_SYSTEM = "Apply the criterion to the evidence. Choose exactly one listed option. Answer with its letter only."
+DEFAULT_NOUL = "Which answer fits the evidence?"
+_BARE_LABEL = re.compile(r"\(?([a-z]|\d{1,3})[).]?|opt(ion)?[_ ]?\d{1,3}", re.I)
 _NUMBERED_FROM = 8
 
 QuestionType = Literal["choice", "noul", "score"]
@@ -36,7 +39,7 @@ class DecisionConfig(Struct, frozen=True):
 @dataclass(frozen=True)
 class Question:
     type: QuestionType
-    instructions: Any
+    instructions: str
     options: dict[str, Any]  # each id and its description
 
 
@@ -73,24 +76,37 @@ def _numbered(value: Any) -> Any:
     return [{"_index": i, **(item if isinstance(item, dict) else {"value": item})} for i, item in enumerate(items)]
 
 
+def _json_text(value: Any) -> str:
+    return value if isinstance(value, str) else json.dumps(value, ensure_ascii=False)
+
+
 def as_text(value: Any) -> str:
-    return "" if value is None else value if isinstance(value, str) else json.dumps(value, ensure_ascii=False)
+    return "" if value is None else _json_text(value).strip()
 
 
 def render_state(state: Any) -> str:
-    return "(none)" if state in (None, "", [], {}) else as_text(_numbered(state))
+    text = "" if state in (None, [], {}) else _json_text(_numbered(state))
+    return text if text.strip() else "(none)"
 
 
-def option_lines(question: Question) -> dict[str, str]:
-    described = {key: as_text(description).strip() for key, description in question.options.items()}
+def _words(text: str) -> list[str]:
+    return text.lower().replace("_", " ").replace("-", " ").split()
+
+
+def _option_lines(question: Question, keys: list[str]) -> list[str]:
+    described = {key: as_text(question.options[key]) for key in keys}
+    # Beside the option's own letter, a label such as "b" or "2" would read as a second one.
     if question.type == "choice" and all(text and _BARE_LABEL.fullmatch(key) for key, text in described.items()):
-        return described
-    return {key: key if text.lower() in ("", key.lower()) else f"{key}: {text}" for key, text in described.items()}
+        return list(described.values())
+    return [f"{key}: {text}" if text and _words(text) != _words(key) else key for key, text in described.items()]
 
 
-def render_question(state: str, question: Question, lines: list[str]) -> str:
-    options = "\n".join(f"{letter}) {line}" for letter, line in zip(LETTERS, lines, strict=False))
-    return f"Evidence:\n{state}\n\nQuestion: {as_text(question.instructions)}\nOptions:\n{options}"
+def render_question(state: str, question: Question, keys: list[str]) -> str:
+    """With the options that `keys` names, in that order."""
+    lines = zip(LETTERS, _option_lines(question, keys), strict=False)
+    options = "\n".join(f"{letter}) {line}" for letter, line in lines)
+    instructions = question.instructions or DEFAULT_NOUL * (question.type == "noul")
+    return f"Evidence:\n{state}\n\nQuestion: {instructions}\nOptions:\n{options}"
 
 
 def softmax(logits: list[float], temperature: float) -> list[float]:
@@ -123,7 +139,7 @@ def score_confidence(p: list[float]) -> float:
     return max(0.0, 1 - spread / (sum(abs(level - middle) for level in range(len(p))) / len(p)))
 
 
-def answer(question: Question, probabilities: dict[str, float]) -> dict[str, Any]:
+def _answer(question: Question, probabilities: dict[str, float]) -> dict[str, Any]:
     p = list(probabilities.values())
     if question.type == "noul":
         return {"type": "noul", "noul": p[0]}
@@ -142,3 +158,32 @@ def answer(question: Question, probabilities: dict[str, float]) -> dict[str, Any
         "legend": question.options,
         "probabilities": probabilities,
     }
+
+
+class Rounds:
+    """One question on its way to an answer. Over 26 options, each round's best go on to the next."""
+
+    def __init__(self, question: Question, wide: WideChoice) -> None:
+        self.question, self._wide = question, wide
+        self._results: list[dict[str, float]] = []
+        self.groups = self._grouped(list(question.options))  # to ask next, a prompt for each
+
+    def _grouped(self, keys: list[str]) -> list[list[str]]:
+        if len(keys) == 1:
+            self._results.append({keys[0]: 1.0})
+            return []
+        return split_evenly(keys, len(LETTERS) if len(keys) <= len(LETTERS) else self._wide.group)
+
+    def record(self, probabilities: list[list[float]]) -> None:
+        """`probabilities` are those of each group's options."""
+        result = dict(zip(chain(*self.groups), chain(*probabilities), strict=True))
+        self._results.append(result)
+        keep = min(self._wide.keep, len(self.groups[0]) - 1)  # every round must drop someone
+        finalists = [key for keys in self.groups for key in sorted(keys, key=lambda key: -result[key])[:keep]]
+        self.groups = self._grouped(finalists) if len(self.groups) > 1 else []
+
+    def answer(self) -> dict[str, Any]:
+        *earlier, probabilities = self._results
+        for result in reversed(earlier):
+            probabilities = combine_rounds(result, probabilities, self._wide.residual)
+        return _answer(self.question, probabilities)

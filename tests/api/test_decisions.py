@@ -57,11 +57,70 @@ def test_states_and_options_are_written_as_training_wrote_them():
         '{"k": [{"_index": 0, "n": 1}, {"_index": 1, "value": 5}'
     )
 
-    def lines(**options):
-        return list(decisions.option_lines(Question("choice", "", options)).values())
 
-    assert lines(**{"a": "one", "12": "two", "(b)": "three", "option_3": "four"}) == ["one", "two", "three", "four"]
-    assert lines(a="one", b=None) == ["a: one", "b"] and lines(red="red", blue="sky") == ["red", "blue: sky"]
+def prompts_for(hub, state, question):
+    """The text of each prompt that the model is given, in order, and the reply."""
+    seen = {}
+    hub.puppet.before_step = lambda chunks: seen.update({chunk.key: chunk.job.prompt for chunk in chunks})
+    reply = hub.ok("POST", "/v1/systemone", model="qwen3", state=state, questions={"q": question})
+    hub.puppet.before_step = None
+    return [hub.ok("POST", "/detokenize", tokens=ids)["content"] for ids in seen.values()], reply
+
+
+def choice(criteria):
+    return {"instructions": "Which?", "criteria": criteria}
+
+
+@pytest.mark.parametrize(
+    ("state", "question", "evidence", "asked"),
+    [  # worked from the rules of StartLux's jevfmt.py
+        (
+            " s ",
+            {"type": "noul", "criteria": {"true": "Yes", "false": " kept "}},
+            " s ",
+            "Which answer fits the evidence?|yes|no: kept",
+        ),
+        (" \n", {"type": "bool", "question": "\nRefund?\n"}, "(none)", "Refund?|yes|no"),
+        (
+            0,
+            choice({"tech_support": "Tech  support", "a-b": "A b", "c": {"é": 1}}),
+            "0",
+            'Which?|tech_support|a-b|c: {"é": 1}',
+        ),
+        (
+            [],
+            choice({"a": "one", "123": "two", "(b)": "three", "Opt 3": "four", "4.": "five"}),
+            "(none)",
+            "Which?|one|two|three|four|five",
+        ),
+        ("s", choice({"a": "one", "b": None}), "s", "Which?|a: one|b"),
+        ("s", choice({"2023": "one", "1": "two"}), "s", "Which?|2023: one|1: two"),
+        ("s", choice({"option_a": "one", "b": "two"}), "s", "Which?|option_a: one|b: two"),
+        ("s", choice({"choice_1": "one", "option-2": "two"}), "s", "Which?|choice_1: one|option-2: two"),
+        ("s", choice([True, 2.5]), "s", "Which?|True|2.5"),
+        ("s", choice({"10": "high", "2": "low"}) | {"type": "score"}, "s", "Which?|0: low|1: high"),
+        ("s", choice({"z": "low", "1": None, "a": "2"}) | {"type": "score"}, "s", "Which?|0: low|1|2"),
+    ],
+)
+def test_prompts_are_byte_for_byte_startluxs(served, state, question, evidence, asked):
+    instructions, *options = asked.split("|")
+    lines = "\n".join(f"{letter}) {option}" for letter, option in zip("ABCDE", options, strict=False))
+    prompts, reply = prompts_for(served, state, question)
+    assert prompts == [
+        "<|im_start|>system\nApply the criterion to the evidence. Choose exactly one listed option. Answer with its "
+        f"letter only.<|im_end|>\n<|im_start|>user\nEvidence:\n{evidence}\n\nQuestion: {instructions}\nOptions:\n"
+        f"{lines}<|im_end|>\n<|im_start|>assistant\n<think>\n\n</think>\n\n"
+    ]
+    assert reply["latency_ms"] > 0
+
+
+def test_each_round_decides_on_its_own_labels_and_lists_finalists_best_first():
+    question = Question("choice", "Which?", {key: f"is {key}" for key in [*map(str, range(26)), "other"]})
+    rounds = decisions.Rounds(question, decisions.WideChoice())
+    first, second = (decisions.render_question("s", question, keys) for keys in rounds.groups)
+    assert "A) is 0\n" in first and "A) 14: is 14\n" in second
+    rounds.record([decisions.softmax(list(range(len(keys))), 1) for keys in rounds.groups])
+    assert rounds.groups == [["13", "12", "11", "other", "25", "24"]]
 
 
 @pytest.mark.parametrize(("options", "prompts"), [(1, 0), (26, 1), (27, 3), (60, 4), (300, 15)])

@@ -1,5 +1,7 @@
 """StartLux decisions, as the typesafe SDK asks for them."""
 
+import asyncio
+import time
 from typing import Annotated, Any
 
 from litestar import post
@@ -13,6 +15,9 @@ from adapter_hub.errors import BadRequest, LimitExceeded, Unsupported
 from adapter_hub.hub.decisions import Decider
 from adapter_hub.settings import MAX_OPTIONS, MAX_PROMPTS
 from adapter_hub.text.decisions import Question, as_text
+from adapter_hub.text.sizes import size_of
+
+MAX_QUESTIONS_SIZE = 4 << 20
 
 
 class DecisionBody(Struct):
@@ -22,7 +27,7 @@ class DecisionBody(Struct):
 
 
 def _choices(criteria: Any, param: str) -> dict[str, Any]:
-    options = dict.fromkeys(map(as_text, criteria)) if isinstance(criteria, list) else criteria
+    options = dict.fromkeys(map(str, criteria)) if isinstance(criteria, list) else criteria
     if not isinstance(options, dict) or not options or len(options) != len(criteria):
         raise BadRequest("A choice needs `criteria`: an object or a list of one or more distinct options.", param)
     if len(options) > MAX_OPTIONS:
@@ -30,9 +35,20 @@ def _choices(criteria: Any, param: str) -> dict[str, Any]:
     return options
 
 
+def _levels(criteria: Any, param: str) -> dict[str, Any]:
+    if not isinstance(criteria, list | dict) or not 2 <= len(criteria) <= 10:
+        raise BadRequest("A score needs `criteria`: a list or an object that describes 2 to 10 levels.", param)
+    if isinstance(criteria, dict):
+        try:
+            criteria = [criteria[key] for key in sorted(criteria, key=float)]
+        except ValueError:
+            criteria = list(criteria.values())
+    return {str(level): text for level, text in enumerate(criteria)}
+
+
 def _read_question(key: str, fields: Json) -> Question:
     kind, param = fields.get("type") or "choice", f"questions.{key}.criteria"
-    instructions = fields.get("instructions", fields.get("question"))
+    instructions = as_text(fields.get("instructions", fields.get("question")))
     criteria = fields.get("criteria", fields.get("options"))
     if kind == "choice":
         return Question("choice", instructions, _choices(criteria, param))
@@ -41,13 +57,21 @@ def _read_question(key: str, fields: Json) -> Question:
             raise BadRequest("A noul's criteria can only describe `true` and `false`.", param)
         return Question("noul", instructions, {"yes": criteria.get("true"), "no": criteria.get("false")})
     if kind == "score":
-        if not isinstance(criteria, list) or not 2 <= len(criteria) <= 10 or None in criteria:
-            raise BadRequest("A score needs `criteria`: a list that describes 2 to 10 levels.", param)
-        return Question("score", instructions, {str(level): text for level, text in enumerate(criteria)})
+        return Question("score", instructions, _levels(criteria, param))
     raise Unsupported(
         f"Questions of type {str(kind)[:40]} are not supported. Use choice, noul or score.",
         f"questions.{key}.type",
     )
+
+
+def _read_questions(questions: dict[str, Json]) -> dict[str, Question]:
+    if len(questions) > MAX_PROMPTS:
+        raise LimitExceeded(f"There are more than the limit of {MAX_PROMPTS} questions.", "questions")
+    if size_of([questions], MAX_QUESTIONS_SIZE) > MAX_QUESTIONS_SIZE:
+        raise LimitExceeded(
+            f"The questions are over the limit of {MAX_QUESTIONS_SIZE >> 20} MiB. Send fewer at a time.", "questions"
+        )
+    return {key: _read_question(key, fields) for key, fields in questions.items()}
 
 
 @post("/v1/systemone", status_code=200, opt={"body": DecisionBody})
@@ -56,15 +80,15 @@ async def systemone(request: Incoming) -> Json:
     if request.headers.get("content-type", "").startswith("multipart/"):
         raise Unsupported("Images are not supported. Send the state as text or JSON.", "assets")
     body = await read_body(request, DecisionBody, dict.fromkeys(("assets", "images", "image"), ({}, [])))
-    if len(body.questions) > MAX_PROMPTS:
-        raise LimitExceeded(f"There are more than the limit of {MAX_PROMPTS} questions.", "questions")
-    questions = {key: _read_question(key, fields) for key, fields in body.questions.items()}
+    began = time.perf_counter()
+    questions = await asyncio.to_thread(_read_questions, body.questions)
     model = await wire.choose_model(request, body.model)
-    decider = Decider(hub_of(request), model, body.state)
-    answers = await decider.answer_all(questions)
+    decider = Decider(hub_of(request), model)
+    answers = await decider.answer_all(body.state, questions)
     return wire.identity(model) | {
         "answers": answers,
         "usage": {"input_tokens": decider.input_tokens, "output_tokens": 0},
+        "latency_ms": round(1000 * (time.perf_counter() - began), 2),
     }
 
 
