@@ -147,8 +147,6 @@ def plan(model: Model, request: Request) -> list[Plan]:
     """Refuses whatever can never run. Renders and tokenizes, so call it off the event loop."""
     form, settings = model.text.format, model.settings
     chat = request.prompt if isinstance(request.prompt, Chat) else None
-    if chat and chat.schema is not None:
-        request = dataclasses.replace(request, structured_output=StructuredOutput("json", chat.schema, True))
     stop = settings.stop if request.stop is None else request.stop
     _check_limits(model, request, stop)
     ids, start = _read_prompt(model, request.prompt)

@@ -52,7 +52,6 @@ class Chat:
     tool_choice: Literal["auto", "none", "required"] = "auto"
     forced_tool: str | None = None
     parallel_calls: bool = True
-    schema: dict[str, Any] | None = None  # for the reply's content
     thinking: bool | None = None  # None follows the model's policy
     answer_at_once: bool = False  # as `thinking=False`, but adds no block to a template that has none
     template_variables: dict[str, Any] = field(default_factory=dict)

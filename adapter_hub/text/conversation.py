@@ -12,8 +12,8 @@ from adapter_hub.errors import BadRequest
 from adapter_hub.text.chat import Message, Tool, ToolCall
 from adapter_hub.text.replies import ReplyFormat
 from adapter_hub.text.traits import Traits
+from adapter_hub.text.vocabulary import GAP
 
-GAP = "\ufdd0"  # a noncharacter: Unicode keeps it for a program's own use
 _EXAMPLE = ("function_name", {"argument_name": "its value"})
 
 

@@ -12,7 +12,10 @@ from adapter_hub.text.constraints import StructuredOutput
 from adapter_hub.text.lark import LarkWriter
 from adapter_hub.text.prompts import PromptFormat
 from adapter_hub.text.replies import Demand, Start
+from adapter_hub.text.templates import Renderer
 from adapter_hub.text.vocabulary import Vocabulary
+
+_SURELY_SAFE = 4096  # characters, which cannot chain enough rules to overflow the stack
 
 
 @dataclass(frozen=True, eq=False)
@@ -69,8 +72,13 @@ class Grammar:
 
 
 @lru_cache(maxsize=16)
-def _compiled(source: str, alphabet: _Alphabet) -> Grammar:
+def _compiled(source: str, alphabet: _Alphabet, renderer: Renderer) -> Grammar:
     """The prompts of one request, and the turns of one agent, share a grammar."""
+    if len(source) > _SURELY_SAFE and not renderer.survives(source):
+        raise GrammarFailed(
+            "The schema or grammar is too deep or too large to compile. Give it fewer optional properties, "
+            "or shorter chains of rules or references."
+        )
     return Grammar(source, alphabet)
 
 
@@ -90,4 +98,4 @@ def grammar_for(form: PromptFormat, output: StructuredOutput | None, chat: Chat 
     if chat:
         many_calls = chat.parallel_calls and not chat.forced_tool
         rule = form.replies.grammar(lark, Demand(start, rule, tools, chat.tool_choice == "required", many_calls))
-    return _compiled(lark.finish(str(rule)), alphabet)
+    return _compiled(lark.finish(str(rule)), alphabet, form.renderer)

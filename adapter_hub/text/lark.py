@@ -1,10 +1,12 @@
 """Writes one reply's grammar in llguidance's Lark."""
 
 import json
+import re
 from collections.abc import Iterable, Mapping
 from typing import Any
 
-from llguidance import LLMatcher, grammar_from
+from llguidance import LLMatcher
+from llguidance.gbnf_to_lark import gbnf_to_lark
 
 from adapter_hub.errors import GrammarFailed, LimitExceeded
 from adapter_hub.settings import MAX_SCHEMA_BYTES
@@ -13,6 +15,7 @@ from adapter_hub.text.schemas import Schema
 from adapter_hub.text.vocabulary import pattern_of
 
 MAX_GRAMMAR_BYTES = 4 * MAX_SCHEMA_BYTES  # all of a request's schemas together
+MAX_GBNF_RULES = 1000  # converting them is quadratic
 # Room to indent, but not to fill the reply with white space.
 _JSON_OPTIONS = {"whitespace_pattern": r"( |\n[ \t]{0,24})", "coerce_one_of": True}
 
@@ -33,6 +36,21 @@ def _without_bad_patterns(schema: Any) -> Any:
         if LLMatcher.validate_grammar(alone):
             del kept["pattern"]
     return kept
+
+
+def _as_lark(output: StructuredOutput) -> str:
+    if output.kind == "regex":
+        return json.loads(LLMatcher.grammar_from_regex(output.spec))["grammars"][0]["lark_grammar"]
+    if re.search(r"^[ \t]*(%llguidance\b|start[ \t]*:(?!:))", output.spec, re.M):
+        return output.spec
+    if output.spec.count("::=") > MAX_GBNF_RULES:
+        raise LimitExceeded(f"A GBNF grammar is over the limit of {MAX_GBNF_RULES} rules. Shorten it.", output.param)
+    try:
+        return gbnf_to_lark(output.spec)
+    except Exception as error:  # it raises no narrower class
+        raise GrammarFailed(
+            f"The grammar is neither Lark, with a `start` rule, nor GBNF: {str(error)[:300]}", output.param
+        ) from error
 
 
 class LarkWriter:
@@ -102,9 +120,6 @@ class LarkWriter:
             raise GrammarFailed(f"The {output.kind} is empty. Give one, or leave it out.", output.param)
         if output.kind == "choice":
             return self.any_of(map(self.literal, output.spec))
-        try:
-            (nested,) = json.loads(grammar_from(output.kind, output.spec))["grammars"]
-        except ValueError as error:
-            raise GrammarFailed(f"The grammar is not Lark or GBNF. {str(error)[:300]}", output.param) from error
-        self._nested.append(nested | {"name": "given"})
+        source = _as_lark(output)
+        self._nested.append({"name": "given", "lark_grammar": source})
         return self.rule("@given")

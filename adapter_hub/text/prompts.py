@@ -9,12 +9,12 @@ from functools import cached_property
 from adapter_hub.core.models import FormatFacts, ModelSettings
 from adapter_hub.errors import BadRequest
 from adapter_hub.text.chat import Chat, Message
-from adapter_hub.text.conversation import GAP, Conversation
+from adapter_hub.text.conversation import Conversation
 from adapter_hub.text.replies import Opening, ReplyFormat, Start
 from adapter_hub.text.replies.blocks import THINK_TAGS
 from adapter_hub.text.templates import Renderer
 from adapter_hub.text.traits import Traits
-from adapter_hub.text.vocabulary import Vocabulary, pattern_of
+from adapter_hub.text.vocabulary import GAP, Vocabulary, pattern_of
 
 _RESERVED_VARIABLES = ("messages", "tools", "add_generation_prompt")
 _CUT = "\ufdd1cut"  # marks the end of a message that is to be continued
@@ -107,8 +107,8 @@ class PromptFormat:
         if reserved := [name for name in _RESERVED_VARIABLES if name in chat.template_variables]:
             raise BadRequest(f"chat_template_kwargs cannot set {reserved[0]}.", "chat_template_kwargs")
         gapped, start = _Rendering(self, self.traits, chat, settings).run()
-        check(text := gapped.replace(GAP, ""))
-        return Prompt(text, self.vocabulary.encode_around(gapped, GAP), start)
+        check(gapped)
+        return Prompt(gapped.replace(GAP, ""), self.vocabulary.encode_around(gapped), start)
 
 
 class _Rendering:

@@ -1,6 +1,7 @@
-"""Renders chat templates, one JSON line in and one out, in a process that can be lost.
+"""Renders chat templates and tries grammars, one JSON line in and one out, in a process that can be lost.
 
 Jinja's sandbox keeps a template from running code, but not from looping or filling memory.
+llguidance recurses without a limit on rules that refer to each other, and overflows the stack.
 Run by path, this file imports nothing of the package.
 """
 
@@ -9,6 +10,7 @@ import json
 import os
 import signal
 import sys
+import threading
 from contextlib import suppress
 from datetime import datetime
 from functools import lru_cache
@@ -22,6 +24,8 @@ from jinja2.sandbox import ImmutableSandboxedEnvironment
 SECONDS = 5
 MEMORY = 1 << 30
 GROWTH = 1 << 20  # characters that a template may add to eight times its input
+GRAMMAR_CPU_SECONDS = 0.8
+GRAMMAR_STACK = 2 << 20  # less than any thread of the hub has
 
 
 class _Generation(Extension):
@@ -53,9 +57,25 @@ def _compile(source: str) -> jinja2.Template:
     return environment.from_string(source)
 
 
+def _try_grammar(source: str) -> None:
+    """Returns only if the hub can compile `source` safely, whether or not it is valid."""
+    from llguidance import LLMatcher
+
+    threading.stack_size(GRAMMAR_STACK)
+    if has_timer := hasattr(signal, "setitimer"):
+        signal.setitimer(signal.ITIMER_PROF, GRAMMAR_CPU_SECONDS)  # its signal ends the process
+    (thread := threading.Thread(target=LLMatcher.validate_grammar, args=(source,))).start()
+    thread.join()
+    if has_timer:
+        signal.setitimer(signal.ITIMER_PROF, 0)
+
+
 def _answer(line: bytes) -> dict[str, str]:
     try:
         source, variables = json.loads(line)
+        if variables is None:
+            _try_grammar(source)
+            return {}
         text = _compile(source).render(variables)
         if len(text) > 8 * len(line) + GROWTH:
             raise MemoryError
@@ -73,6 +93,7 @@ def main() -> None:
         import resource
 
         resource.setrlimit(resource.RLIMIT_AS, (MEMORY, MEMORY))
+        resource.setrlimit(resource.RLIMIT_CORE, (0, 0))
     with open(os.devnull, "w") as nowhere:
         for line in sys.stdin.buffer:
             faulthandler.dump_traceback_later(SECONDS, exit=True, file=nowhere)

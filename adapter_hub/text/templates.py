@@ -10,7 +10,7 @@ from pathlib import Path
 from typing import Any
 
 from adapter_hub.errors import BadRequest
-from adapter_hub.folders.search import NAMED_TEMPLATES
+from adapter_hub.folders.files import NAMED_TEMPLATES
 
 _WORKER = Path(__file__).with_name("template_worker.py")
 _WORKERS = 2  # so that one runaway render does not stop the others
@@ -57,7 +57,7 @@ class Renderer:
         for worker in [self._idle.get() for _ in range(_WORKERS)]:
             self._idle.put(_alive(worker))
 
-    def render(self, source: str, variables: dict[str, Any]) -> str:
+    def _ask(self, source: str, variables: dict[str, Any] | None) -> dict[str, str]:
         request = json.dumps([source, variables]).encode() + b"\n"
         worker = self._idle.get()
         try:
@@ -72,7 +72,14 @@ class Renderer:
                 _stop(worker)
         finally:
             self._idle.put(worker)
-        answer = json.loads(line) if line else {"runaway": "it runs for too long"}
+        return json.loads(line) if line else {"runaway": "it runs for too long"}
+
+    def survives(self, grammar: str) -> bool:
+        """Whether compiling `grammar` leaves a process alive, in little time."""
+        return not self._ask(grammar, None)
+
+    def render(self, source: str, variables: dict[str, Any]) -> str:
+        answer = self._ask(source, variables)
         if "runaway" in answer:
             count = len(variables["messages"])  # some real templates are quadratic in them
             cure = f"Send fewer than these {count} messages, or replace" if count > _MANY_MESSAGES else "Replace"

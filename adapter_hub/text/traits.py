@@ -18,7 +18,7 @@ _SHORT_ID = "call12345"
 
 @dataclass(frozen=True)
 class ToolTraits:
-    lists_tools: bool
+    lists_tools: bool  # or at least has a prompt of its own for them
     call_turn: str  # a turn with CALL in it; empty if the template leaves calls out
     shows_results: bool
     arguments_as_text: bool
@@ -73,7 +73,7 @@ class _Sampler:
         return self.reply(*messages).rpartition(QUESTION)[2].removeprefix(asked)
 
 
-def _tool_traits(sampler: _Sampler) -> ToolTraits:
+def _tool_traits(sampler: _Sampler, plain_prompt: str) -> ToolTraits:
     def calling(arguments: Any, *ids: str) -> dict[str, Any]:
         function = {"name": CALL[0], "arguments": arguments}
         return sampler.message(
@@ -86,7 +86,7 @@ def _tool_traits(sampler: _Sampler) -> ToolTraits:
     shows_calls = CALL[0] in turn
     result = sampler.message("tool", _RESULT, tool_call_id=_SHORT_ID, name=CALL[0])
     return ToolTraits(
-        lists_tools=str(_TOOL["name"]) in sampler.ask(),
+        lists_tools=sampler.ask() not in ("", plain_prompt),
         call_turn=turn if shows_calls else "",
         shows_results=_RESULT in sampler.reply(call, result),
         arguments_as_text=as_text,
@@ -139,6 +139,6 @@ def find_traits(renderer: Renderer, templates: dict[str, str], named_tokens: dic
         list_roles=_list_roles(sampler),
         has_system=_SYSTEMS[0] in sampler.render(systems[0], question),
         keeps_systems=all(text in with_systems for text in _SYSTEMS),
-        with_tools=_tool_traits(_Sampler(renderer, tool_source, with_tools, sampler.lists)),
-        without_tools=_tool_traits(sampler),
+        with_tools=_tool_traits(_Sampler(renderer, tool_source, with_tools, sampler.lists), prompt),
+        without_tools=_tool_traits(sampler, prompt),
     )

@@ -21,6 +21,7 @@ TOKENIZER_FILES = (
     "special_tokens_map.json",
     "added_tokens.json",
 )
+GAP = "\ufdd0"  # a noncharacter: Unicode keeps it for a program's own use
 _ROLE_MARKER = re.compile(r"<[|｜].+[|｜]>")
 _BYTE_TOKEN = re.compile(r"<0x([0-9A-F]{2})>")
 _SLICE, _TOKENS_FROM_A_CUT = 1 << 15, 32
@@ -71,9 +72,9 @@ class Vocabulary:
             return ids[1:]
         return ids
 
-    def encode_around(self, text: str, gap: str) -> list[int]:
+    def encode_around(self, text: str) -> list[int]:
         """Encodes the pieces between gaps apart, so that no token spans a gap."""
-        first, *rest = text.split(gap)
+        first, *rest = text.split(GAP)
         anchor = next(iter(self.controls), "")  # after a control token, no leading space is made up
         pieces = self.tokenizer.encode_batch_fast([anchor + piece for piece in rest], add_special_tokens=False)
         return self.encode(first) + [token for piece in pieces for token in piece.ids[1:]]
@@ -82,7 +83,7 @@ class Vocabulary:
         """A lower bound on the tokens in `text`. It stops counting once that is over `enough`."""
         count = 0
         for start in range(0, len(text) - _SLICE, _SLICE):
-            count += max(0, len(self.encode(text[start : start + _SLICE])) - _TOKENS_FROM_A_CUT)
+            count += max(0, len(self.encode_around(text[start : start + _SLICE])) - _TOKENS_FROM_A_CUT)
             if count > enough:
                 break
         return count

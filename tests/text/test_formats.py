@@ -15,6 +15,7 @@ from adapter_hub.text.formats import Formats
 from adapter_hub.text.grammar import grammar_for
 from adapter_hub.text.replies import Start
 from adapter_hub.text.templates import Renderer
+from adapter_hub.text.traits import CALL
 from tests.support import tiny
 from tests.text.test_templates import QUESTION, TOOLS, ours, random_reply, read
 
@@ -96,9 +97,7 @@ def test_a_response_template_that_is_broken_is_refused_and_a_slow_one_is_given_u
 def test_trls_response_templates_read_what_their_chat_templates_write(format_of, tokenizer, name, spec):
     form = format_of(tiny.template(name), **with_response_template(getattr(chat_template_utils, f"{spec}_template")))
     text = format_of(tiny.template(name)).traits.with_tools.call_turn
-    assert read(form, Start(tail=ours(form, [QUESTION]).text), form.vocabulary.encode(text), TOOLS)[2] == [
-        ("called_tool", {"key": 1})
-    ]
+    assert said(form, "</think>" * ("nemotron" in name) + text, [Tool("called_tool", {})])[2] == [CALL]
 
 
 def test_mistrals_calls_are_read_and_its_template_gets_the_ids_that_it_demands(format_of):

@@ -57,6 +57,20 @@ def test_a_long_text_is_tokenized_only_until_it_is_known_not_to_fit(served, monk
     )
 
 
+def test_a_chain_of_rules_that_would_overflow_the_stack_is_refused(served):
+    def chains(length):
+        rules = "".join(f'r{i}: "a" r{i + 1}\n' for i in range(length))
+        links = {f"r{i}": {"$ref": f"#/$defs/r{i + 1}"} for i in range(length)} | {f"r{length}": {}}
+        return {"grammar": f'start: r0\n{rules}r{length}: "a"'}, {"json": {"$ref": "#/$defs/r0", "$defs": links}}
+
+    for constraint in chains(5000):
+        assert (
+            "too deep" in served.refusal("/v1/completions", 400, prompt="x", structured_outputs=constraint)["message"]
+        )
+    for constraint in chains(200):
+        assert served.ok("POST", "/v1/completions", prompt="x", structured_outputs=constraint)["choices"][0]["text"]
+
+
 def test_logprobs_of_zero_count_against_the_limit(served):
     error = served.refusal("/v1/completions", 400, prompt=["x"] * 8, n=128, max_tokens=4000, logprobs=0)
     assert "log-probabilities" in error["message"]

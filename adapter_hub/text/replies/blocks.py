@@ -17,7 +17,6 @@ _LONGEST_HEAD = 512
 
 @dataclass(frozen=True)
 class Reasoning:
-    name: str
     opener: str
     closer: str
     empty: str  # what stands in its place when it is turned off
@@ -29,15 +28,14 @@ class Reasoning:
         return (prompt[: found.start()], found[0]) if found else (prompt, "")
 
 
-THINK_TAGS = Reasoning("think", "<think>", "</think>", "<think>\n\n</think>\n\n")
-THOUGHT_CHANNEL = Reasoning("thought", "<|channel>thought", "<channel|>", "")  # Gemma 4's switch is enough
+THINK_TAGS = Reasoning("<think>", "</think>", "<think>\n\n</think>\n\n")
+THOUGHT_CHANNEL = Reasoning("<|channel>thought", "<channel|>", "")  # Gemma 4's switch is enough
 
 
 class BlockFormat(ReplyFormat):
     def __init__(self, reasoning: Reasoning, knows_reasoning: bool, syntaxes: Sequence[CallSyntax]) -> None:
         """The model is asked for the first of `syntaxes`, and understood in any."""
         self.reasoning, self.knows_reasoning, self.syntaxes = reasoning, knows_reasoning, syntaxes
-        self.name = f"{reasoning.name}+{syntaxes[0].name}" if knows_reasoning else syntaxes[0].name
         opening_token = reasoning.opener[: reasoning.opener.index(">") + 1]
         self.markers = (opening_token, reasoning.closer, *(m for one in syntaxes for m in one.markers))
         self.end_markers = syntaxes[0].end_markers

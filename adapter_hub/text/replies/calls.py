@@ -22,7 +22,6 @@ JSON_HEAD = regex.compile(
 class CallSyntax(ABC):
     """Calls stand between `opener` and `closer`: each alone, or if `grouped` all in one block."""
 
-    name: str
     opener = closer = separator = ""
     grouped = False
     streams = False  # a call opens with JSON_HEAD, so its arguments can be sent as they come
@@ -97,7 +96,7 @@ class JsonCalls(CallSyntax):
 
 
 class TaggedJson(JsonCalls):
-    name, opener, closer = "qwen", "<tool_call>", "</tool_call>"
+    opener, closer = "<tool_call>", "</tool_call>"
     separator = padding = "\n"
     streams = True
 
@@ -105,14 +104,14 @@ class TaggedJson(JsonCalls):
 class BareJson(JsonCalls):
     """With no markers at all, so it also serves a model that knows no syntax."""
 
-    name, key = "json", "parameters"
+    key = "parameters"
 
     def grammar(self, lark: LarkWriter, tools: list[Tool], many: bool) -> str:
         return super().grammar(lark, tools, many=False)
 
 
 class MistralList(JsonCalls):
-    name, opener, separator = "mistral", "[TOOL_CALLS]", ", "
+    opener, separator = "[TOOL_CALLS]", ", "
     grouped = True
 
     def _group(self, calls: str) -> str:
@@ -120,7 +119,7 @@ class MistralList(JsonCalls):
 
 
 class DeepSeekCalls(CallSyntax):
-    name, opener, closer = "deepseek", "<｜tool▁calls▁begin｜>", "<｜tool▁calls▁end｜>"
+    opener, closer = "<｜tool▁calls▁begin｜>", "<｜tool▁calls▁end｜>"
     separator, grouped = "\n", True
     inner_markers = ("<｜tool▁call▁begin｜>", "<｜tool▁sep｜>", "<｜tool▁call▁end｜>")
     _HEAD, _TAIL = "<｜tool▁call▁begin｜>function<｜tool▁sep｜>{}\n```json\n", "\n```<｜tool▁call▁end｜>"

@@ -59,7 +59,6 @@ class ChannelFormat(ReplyFormat):
 class Harmony(ChannelFormat):
     """gpt-oss's."""
 
-    name = "harmony"
     reasoning_header, answer_header = f"<|channel|>analysis{BODY}", f"<|channel|>final{BODY}"
     message_ends, end_markers = ("<|end|>", "<|call|>", "<|return|>"), ("<|call|>",)
     markers = ("<|start|>", "<|channel|>", "<|constrain|>", BODY, *message_ends)
@@ -87,7 +86,6 @@ class Harmony(ChannelFormat):
 
 
 class Muse(ChannelFormat):
-    name = "muse"
     reasoning_header, answer_header = f" to=self{BODY}", f" to=user{BODY}"
     message_ends = ("<|eom|>", "<|eot|>")
     syntax: MuseCalls = MuseCalls()

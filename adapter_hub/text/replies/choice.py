@@ -67,9 +67,11 @@ def choose_format(
         and not _reads_answer(form, traits.answer_turn, vocabulary),
     }
     if response_template is not None:
-        template = templated.load_template(response_template)
-        is_covered = templated.describes(response_template, form) and not any(unread.values())
-        if isinstance(form, BlockFormat) and not is_covered:
-            return templated.TemplatedFormat(form, response_template, template, vocabulary.added), []
+        # Where it says nothing new, the hub's own reader is kept, which streams calls as they come.
+        templated.load_template(response_template)
+        knows_calls = reads_calls and bool(traits.with_tools.call_turn)
+        is_needed = any(unread.values()) or templated.adds_to(response_template, form, knows_calls)
+        if is_needed and isinstance(form, BlockFormat):
+            return templated.TemplatedFormat(form, response_template, vocabulary.added), []
     warnings = [f"Its template writes {what} come back as content. {_CURE}" for what, is_so in unread.items() if is_so]
     return form, warnings

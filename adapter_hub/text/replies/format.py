@@ -21,7 +21,6 @@ class Demand:
 
 
 class ReplyFormat(ABC):
-    name: str
     markers: tuple[str, ...]  # the parser must see these, even where they are special tokens
     end_markers: tuple[str, ...] = ()  # they end a turn that has calls
     has_channels = False  # an answer begins only after a header that the model writes

@@ -66,7 +66,7 @@ def _pattern(layout: str, capture: str) -> re.Pattern[str]:
 class XmlCalls(CallSyntax):
     """Qwen3.5's and Nemotron's. In each layout, {} stands for a name."""
 
-    name, opener, closer, separator = "xml", "<tool_call>", "</tool_call>", "\n"
+    opener, closer, separator = "<tool_call>", "</tool_call>", "\n"
     call_head, call_tail = "\n<function={}>\n", "</function>\n"
     argument_head, argument_end, padding = "<parameter={}>", "</parameter>", "\n"
 
@@ -108,14 +108,14 @@ class XmlCalls(CallSyntax):
 
 
 class GlmCalls(XmlCalls):
-    name, call_head, call_tail = "glm", "{}\n", ""
+    call_head, call_tail = "{}\n", ""
     argument_head, argument_end, padding = "<arg_key>{}</arg_key>\n<arg_value>", "</arg_value>", ""
     inner_markers = ("<arg_key>", "</arg_key>", "<arg_value>", "</arg_value>")
     end_markers = ("<|observation|>", "<|user|>")
 
 
 class MuseCalls(XmlCalls):
-    name, opener, closer = "muse", "<atem:function_calls>", "</atem:function_calls>"
+    opener, closer = "<atem:function_calls>", "</atem:function_calls>"
     call_head, call_tail = '\n<atem:invoke name="{}">\n', "</atem:invoke>\n"
     argument_head, argument_end, padding = '<atem:parameter name="{}">', "</atem:parameter>", ""
 
@@ -123,7 +123,7 @@ class MuseCalls(XmlCalls):
 class PythonCalls(CallSyntax):
     """LFM2's: [f(a=1), g()]."""
 
-    name, opener, closer = "python", "<|tool_call_start|>", "<|tool_call_end|>"
+    opener, closer = "<|tool_call_start|>", "<|tool_call_end|>"
     separator, grouped = ", ", True
     _HEAD = re.compile(rf"({NAME})\(")
 
@@ -162,7 +162,7 @@ class PythonCalls(CallSyntax):
 
 
 class GemmaCalls(CallSyntax):
-    name, opener, closer = "gemma", "<|tool_call>", "<tool_call|>"
+    opener, closer = "<|tool_call>", "<tool_call|>"
     inner_markers, end_markers = (GEMMA_QUOTE,), ("<|tool_response>",)
     _HEAD = re.compile(rf"call:({NAME})\{{")
 

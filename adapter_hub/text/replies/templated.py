@@ -22,10 +22,13 @@ def _delimiters(field: dict[str, Any]) -> str:
     return " ".join(text if isinstance(text, str) else " ".join(text) for text in written).replace("\\", "")
 
 
-def describes(spec: dict[str, Any], form: ReplyFormat) -> bool:
-    """Whether a valid response template sets off nothing that `form` does not."""
-    opened = [field for field in spec["fields"].values() if field.keys() & {"open", "open_pattern"}]
-    return all(any(marker in _delimiters(field) for marker in form.markers) for field in opened)
+def adds_to(spec: dict[str, Any], form: ReplyFormat, knows_calls: bool) -> bool:
+    """Whether a valid response template sets off anything that `form` does not."""
+    return any(
+        not any(marker in _delimiters(field) for marker in form.markers)
+        for name, field in spec["fields"].items()
+        if field.keys() & {"open", "open_pattern"} and not (name == "tool_calls" and knows_calls)
+    )
 
 
 class _Timed:
@@ -59,16 +62,18 @@ def load_template(spec: Any) -> Any:
 class TemplatedFormat(BlockFormat):
     """A response template says how to read a reply but not how to write one, so grammars stay `known`'s."""
 
-    def __init__(self, known: BlockFormat, spec: dict[str, Any], template: Any, tokens: Iterable[str]) -> None:
+    def __init__(self, known: BlockFormat, spec: dict[str, Any], tokens: Iterable[str]) -> None:
         super().__init__(known.reasoning, known.knows_reasoning, known.syntaxes)
-        self.name, self._template = "response_template", template
+        self._with_calls = load_template(spec)
+        others = {name: field for name, field in spec["fields"].items() if name != "tool_calls"}
+        self._without_calls = load_template(spec | {"fields": others or {"content": {}}})
         written = json.dumps(spec, ensure_ascii=False).replace("\\", "")
         self.markers += tuple(token for token in tokens if token in written)
 
     def parser(self, start: Start, tools: list[Tool], strip: bool, bound: bool) -> ReplyParser:
         if bound:
             return super().parser(start, tools, strip, bound)
-        return TemplatedParser(self._template, start, tools)
+        return TemplatedParser(self._with_calls if tools else self._without_calls, start, tools)
 
 
 class TemplatedParser(ReplyParser):
@@ -79,7 +84,7 @@ class TemplatedParser(ReplyParser):
 
         super().__init__(start, strip=True)
         self._reasoning = Trimmer(None, None)
-        self._has_tools, self._length = bool(tools), 0
+        self._length = 0
         self._call_text: list[str] = []
         self._stream: Any = None
         try:
@@ -112,12 +117,12 @@ class TemplatedParser(ReplyParser):
     def _read(self, events: Iterable[dict[str, Any]]) -> None:
         for event in events:
             self.state = _STATES.get(event["field"], "content")
-            if event["type"] == "region_chunk" and self.state == "call" and self._has_tools:
+            if event["type"] == "region_chunk" and self.state == "call":
                 self._call_text.append(event["text"])
             elif event["type"] == "region_chunk":
                 self._emit("reasoning" if self.state == "reasoning" else "content", event["text"])
             elif event["type"] == "region_close":
-                if self.state == "call" and self._has_tools:
+                if self.state == "call":
                     self._read_calls(event["value"])
                 self.state = "content"
 
