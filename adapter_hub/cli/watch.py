@@ -17,7 +17,7 @@ from adapter_hub.errors import HubError
 
 if TYPE_CHECKING:
     from adapter_hub.client import Client
-    from adapter_hub.folders.search import Candidate
+    from adapter_hub.folders.checkpoints import Candidate
 
 Json = dict[str, Any]
 _SETTLED_SECONDS = 2
@@ -33,10 +33,8 @@ class _Registrar:
         self._notes: dict[str, Json] = json.loads(self._file.read_text()) if self._file.is_file() else {}
 
     def _show(self, reference: str) -> Json | None:
-        from adapter_hub.client import adapter_path
-
         try:
-            return self._client.get(adapter_path(reference))
+            return self._client.adapter("GET", reference)
         except HubError as error:
             if error.status != 404:
                 raise
@@ -44,19 +42,20 @@ class _Registrar:
 
     def register(self, checkpoint: "Candidate", stamp: str) -> str | None:
         """The checkpoint's version, or None if somebody has removed that."""
-        from adapter_hub.client import files_to_upload
+        from adapter_hub.folders.inventory import files_to_upload
 
+        label = checkpoint.folder.name if checkpoint.step is None else f"Step {checkpoint.step}"
         # A name that was deleted whole, or the same name on another hub, has another creation time.
         note = self._notes.get(stamp, {})
         adapter = note and self._show(self._name)
         is_same = adapter and adapter["created_at"] == note["created_at"]
         if is_same and not self._show(f"{self._name}@{note['digest']}"):
-            out.print(f"Step {checkpoint.step} was {note['reference']}, which has been removed.")
+            out.print(f"{label} was {note['reference']}, which has been removed.")
             return None
         fields = {"name": self._name, "current": False, "origin": str(checkpoint.folder)}
         record = self._client.upload(files_to_upload([checkpoint]), fields)
         reference = f"{record['name']}@{record['version']}"
-        out.print(f"Step {checkpoint.step} is {reference}{'' if record['added'] else ' already'}.")
+        out.print(f"{label} is {reference}{'' if record['added'] else ' already'}.")
         self._remember(stamp, {"reference": reference, "digest": record["digest"], "created_at": record["created_at"]})
         return reference
 
@@ -72,16 +71,17 @@ class _Registrar:
 
 def _settled(folder: Path, at_once: bool) -> Iterator[tuple["Candidate", str]]:
     """Each finished checkpoint that is no longer being written, with a stamp that changes if it does."""
-    from adapter_hub.folders.search import checkpoints_of
+    from adapter_hub.folders.checkpoints import checkpoints_of
 
     for checkpoint in checkpoints_of(folder)[0] if folder.is_dir() else []:
         try:
-            stats = {path.name: path.stat() for path in sorted(checkpoint.folder.iterdir())}
+            paths = [checkpoint.weights] if checkpoint.weights_name else sorted(checkpoint.folder.iterdir())
+            stats = {str(path): path.stat() for path in paths}
         except FileNotFoundError:  # the trainer has just rotated it away
             continue
         if at_once or all(abs(time.time() - stat.st_mtime) >= _SETTLED_SECONDS for stat in stats.values()):
             files = [(name, stat.st_size, stat.st_mtime_ns) for name, stat in stats.items()]
-            yield checkpoint, sha256(ascii((checkpoint.folder.name, files)).encode()).hexdigest()[:32]
+            yield checkpoint, sha256(ascii(files).encode()).hexdigest()[:32]
 
 
 def _wait_for_hub(client: "Client") -> None:

@@ -4,9 +4,8 @@ import { field, h, link, select } from "./dom.js";
 import { choose, dropBox, pathOf } from "./files.js";
 import { confirmPromotion, versionOf } from "./promote.js";
 
-// Often far larger than the adapter, and never read.
-const TRAINING_STATE =
-  /(^|\/)(optimizer|scheduler|rng_state)[^/]*\.(pt|pth|bin)$|_optim_states\.pt$/;
+// Often far larger than the adapter. The hub needs only their names, for its report.
+const UNREAD = /\.(pt|pth|gguf|log|jsonl)$|(^|\/)(optimizer[^/]*\.bin|model[^/]*\.safetensors)$/;
 const CHECKPOINTS = [
   ["", "the final save"],
   ["last", "the last checkpoint"],
@@ -31,7 +30,8 @@ function formData(settings, files) {
   const body = new FormData();
   body.set("settings", JSON.stringify(settings));
   for (const file of files) {
-    body.append("file", TRAINING_STATE.test(pathOf(file)) ? new Blob() : file, pathOf(file));
+    const isUnread = files.length > 1 && UNREAD.test(pathOf(file));
+    body.append("file", isUnread ? new Blob() : file, pathOf(file));
   }
   return body;
 }

@@ -29,6 +29,7 @@ function state(adapter) {
 
 function report({ version, report: proof }) {
   const { format, probe } = proof;
+  const trainedOn = proof.trained_precision ?? "a precision that is not recorded";
   const ends = Object.entries(format.end_tokens).map(([token, origin]) => `${token} (${origin})`);
   const template = format.template_from
     ? `template from the ${format.template_from}`
@@ -46,6 +47,9 @@ function report({ version, report: proof }) {
       Modules: proof.modules.join(", "),
       Features: proof.features.join(", "),
       "Trained on": `${proof.trained_on ?? "not recorded"} (name: ${proof.base_match})`,
+      Precision: proof.precision && `proved in ${proof.precision}; trained on ${trainedOn}`,
+      "Files used": proof.files?.used.join(", "),
+      "Files not used": proof.files?.unused.join(", "),
       Format: `tokenizer from the ${format.tokenizer_from}; ${template}`,
       "End tokens": ends.join(", "),
       Think: `${format.think} (${format.think_from})`,

@@ -1,6 +1,7 @@
 """Text files as editors on any system save them."""
 
 import json
+import re
 from typing import Any
 
 
@@ -10,19 +11,31 @@ def decode_text(raw: bytes) -> str:
 
 
 def _without_repeats(pairs: list[tuple[str, Any]]) -> dict[str, Any]:
-    result: dict[str, Any] = {}
-    for key, value in pairs:
-        if result.setdefault(key, value) is not value and result[key] != value:
+    result = dict(pairs)
+    for key, value in pairs if len(result) < len(pairs) else ():
+        if result[key] is not value and result[key] != value:
             raise ValueError(f"the key {key!r} has two different values")
     return result
 
 
-def parse_json(text: str) -> Any:
-    """Raises ValueError for anything that is not one unambiguous JSON value."""
+_DECODER = json.JSONDecoder(object_pairs_hook=_without_repeats)
+_SURROGATE = re.compile(r"\\u[dD]")
+
+
+def parse_json_at(text: str, start: int) -> tuple[Any, int]:
+    """The value that begins at `start`, and where it ends. Raises ValueError if it is broken or ambiguous."""
     try:
-        value = json.loads(text, object_pairs_hook=_without_repeats)
-        if "\\ud" in text or "\\uD" in text:
+        value, end = _DECODER.raw_decode(text, start)
+        if _SURROGATE.search(text, start, end):
             json.dumps(value, ensure_ascii=False).encode()  # half of a surrogate pair is not text
     except RecursionError:
         raise ValueError("it is nested too deeply") from None
+    return value, end
+
+
+def parse_json(text: str) -> Any:
+    """Raises ValueError for anything that is not one unambiguous JSON value."""
+    value, end = parse_json_at(text, len(text) - len(text.lstrip()))
+    if rest := text[end:].lstrip():
+        raise json.JSONDecodeError("Extra data", text, len(text) - len(rest))
     return value

@@ -6,6 +6,7 @@ A ValueError says what is wrong with a row, and how to mend it.
 import json
 import math
 import re
+from functools import lru_cache
 from typing import Any
 
 from msgspec import UNSET, Struct, UnsetType
@@ -46,18 +47,27 @@ class Example(Struct, frozen=True):
         return self.answer.startswith(("{", "[")) and is_json(self.answer)
 
 
+@lru_cache(maxsize=8)  # a file's rows have the same few keys
+def _names(keys: tuple[str, ...]) -> list[str]:
+    return [column_name(key) for key in keys]
+
+
 def _fields(record: Json) -> Json:
-    fields = {column_name(key): value for key, value in record.items()}
+    fields = dict(zip(_names(tuple(record)), record.values(), strict=True))
     if len(fields) < len(record):
         raise ValueError("two of its fields differ only in case or spacing. Keep one")
     return fields
 
 
 def _take_one(row: Json, *names: str) -> Any:
-    present = {name: value for name in names if (value := row.pop(name, None)) not in (None, "")}
-    if len(present) > 1 and len({json.dumps(value) for value in present.values()}) > 1:
-        raise ValueError(f"it has both {' and '.join(present)}, and they differ. Keep one")
-    return next(iter(present.values()), None)
+    taken, value = None, None
+    for name in names:
+        if name not in row or (other := row.pop(name)) in (None, ""):
+            continue
+        if taken and json.dumps(other) != json.dumps(value):
+            raise ValueError(f"it has both {taken} and {name}, and they differ. Keep one")
+        taken, value = name, other
+    return value
 
 
 def _text(value: Any, what: str) -> str:
@@ -103,11 +113,12 @@ def _turn(original: Any) -> Turn:
 
 
 def _refuse_attachments(fields: Json) -> None:
-    if name := next((name for name in _ATTACHMENTS if fields.get(name) not in _EMPTY), None):
-        raise ValueError(
-            f"its {name} field cannot be shown to the model. Put it in the prompt as text, "
-            "or rename it if it is no part of the prompt"
-        )
+    for name, value in fields.items():
+        if name in _ATTACHMENTS and value not in _EMPTY:
+            raise ValueError(
+                f"its {name} field cannot be shown to the model. Put it in the prompt as text, "
+                "or rename it if it is no part of the prompt"
+            )
 
 
 def _is_conversation(value: Any) -> bool:
@@ -181,9 +192,11 @@ def _messages(row: Json) -> list[Turn]:
         elif all(text not in message["content"] for message in own):
             raise ValueError("it has two different system prompts. Keep one")
     if (reply := _take_one(row, *REPLIES)) is not None:
-        turns = reply if _is_conversation(reply) else [{"role": "assistant", "content": _text(reply, "reply")}]
-        given, last = [_turn(turn) for turn in turns], messages[-1] if messages else {}
-        is_there = len(given) == 1 and given[0].items() <= last.items()
+        if _is_conversation(reply):
+            given = [_turn(turn) for turn in reply]
+        else:
+            given = [{"role": "assistant", "content": _text(reply, "reply")}]
+        is_there = messages and len(given) == 1 and given[0].items() <= messages[-1].items()
         messages += [] if is_there else given
     return messages
 

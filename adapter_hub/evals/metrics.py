@@ -79,12 +79,14 @@ def paired_differences(sides: Mapping[str, tuple[Pairs, Pairs]]) -> dict[str, In
     return found
 
 
+def _merits(result: Result) -> tuple[bool, ...]:
+    return result.exact_match, result.json_valid and result.expects_json, bool((result.output or "").strip())
+
+
 def change(result: Result, baseline: Result) -> str | None:
-    """`better` or `worse`: by exact match, then by valid JSON where that is expected, then by loss."""
-    for metric in ("exact_match", "json_valid"):
-        ours, theirs = (METRICS[metric](side)[0] for side in (result, baseline))
-        if ours != theirs:
-            return "better" if ours else "worse"
+    """`better` or `worse`: by exact match, valid JSON where that is expected, answering at all, and loss."""
+    if (ours := _merits(result)) != (theirs := _merits(baseline)):
+        return "better" if ours > theirs else "worse"
     if abs(result.loss - baseline.loss) < _LOSS_MARGIN:
         return None
     return "better" if result.loss < baseline.loss else "worse"

@@ -5,7 +5,7 @@ import re
 from collections.abc import Iterator
 from typing import Any
 
-from adapter_hub.core.files import decode_text, parse_json
+from adapter_hub.core.files import decode_text, parse_json_at
 from adapter_hub.errors import BadDataset
 from adapter_hub.evals.tables import table_records
 
@@ -34,7 +34,7 @@ def read_records(raw: bytes, filename: str) -> Iterator[Record]:
 
 def _json_records(text: str) -> Iterator[Record]:
     """Values one after another, or in an array, however they are spread over lines."""
-    decoder, line, counted = json.JSONDecoder(), 1, 0
+    line, counted = 1, 0
 
     def skip(position: int) -> int:
         nonlocal line, counted
@@ -50,9 +50,9 @@ def _json_records(text: str) -> Iterator[Record]:
         position, closing = skip(position + 1), re.compile(r"\]\s*\}\s*\Z" if wrapper else r"\]\s*\Z")
     while position < len(text) and not (closing and closing.match(text, position)):
         try:
-            end = decoder.raw_decode(text, position)[1]
-            yield line, parse_json(text[position:end])
-        except (ValueError, RecursionError) as error:
+            value, end = parse_json_at(text, position)
+            yield line, value
+        except ValueError as error:
             reason = (
                 f"{error.msg} (line {error.lineno}, column {error.colno})"
                 if isinstance(error, json.JSONDecodeError)

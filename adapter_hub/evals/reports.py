@@ -117,16 +117,15 @@ class Report:
         )
 
     def _describe(self, model: str, index: int, ours: Result, theirs: Result | None, verdict: str | None) -> Json:
-        row = {"model": model, "row": index} | msgspec.to_builtins(self._examples[index])
-        return (
-            row
-            | msgspec.to_builtins(ours)
-            | {
-                "loss": ours.loss,
-                "change": verdict,
-                "baseline": self._baseline,
-                "baseline_output": theirs and theirs.output,
-                "baseline_loss": theirs and theirs.loss,
-                "precision": self._plan.models[model].precision,
-            }
-        )
+        facts = msgspec.to_builtins(self._examples[index]) | msgspec.to_builtins(ours)
+        return {
+            "model": model,
+            "row": index,
+            **facts,
+            "loss": ours.loss,
+            "change": verdict,
+            "baseline": self._baseline,
+            "baseline_output": theirs and theirs.output,
+            "baseline_loss": theirs and theirs.loss,
+            "precision": self._plan.models[model].precision,
+        }

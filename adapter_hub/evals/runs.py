@@ -47,8 +47,7 @@ class Evaluations:
         names: dict[str, None] = {}
         for pattern in dict.fromkeys(patterns):
             name = pattern.removesuffix("@*")
-            versions_of = self._hub.catalog.records.versions_of
-            versions = await asyncio.to_thread(versions_of, name) if name != pattern else []
+            versions = await self._hub.models.versions_of(name) if name != pattern else []
             names |= dict.fromkeys([f"{name}@{version.version}" for version in versions] or [name])
             if len(names) > _MAX_MODELS:
                 raise LimitExceeded(

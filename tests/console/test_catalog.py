@@ -144,8 +144,8 @@ def test_a_dropped_folder_is_added_and_other_drops_are_told_their_cause(page, hu
     expect(name_field(page)).to_have_value("notes.txt")
     for dropped, name, cause in (
         ([notes], "notes.txt", "zip or tar"),
-        ([first, second], "", "archive"),
-        ([tmp_path / "both"], "both", "subfolder"),
+        ([first, second], "", "one archive at a time"),
+        ([tmp_path / "both"], "both", "both/one, both/two"),
     ):
         drop(page, *dropped, on=".drop")
         expect(name_field(page)).to_have_value(name)
@@ -155,7 +155,7 @@ def test_a_dropped_folder_is_added_and_other_drops_are_told_their_cause(page, hu
         expect(alert(page)).to_contain_text(cause)
         type_in(page, "Name", "")
     type_in(page, "Name", "both")
-    type_in(page, "Subfolder", alert(page).inner_text().split("one, ")[1].split(".")[0] + "\n")
+    type_in(page, "Subfolder", "both/two\n")
     expect(notice(page)).to_contain_text("both@1 is current")
     assert hub.scores("both") == expected[1]
 

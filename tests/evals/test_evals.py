@@ -115,6 +115,7 @@ def test_valid_json_counts_only_where_json_is_expected():
         return ruined, Result(0.67, 1, "Some prose.", expects_json=expects_json)
 
     assert (change(*pair(False)), change(*pair(True))) == ("worse", "better")
+    assert change(Result(0.1, 1, " "), Result(0.67, 1, "Some prose.")) == "worse", "an empty reply is ruined too"
     assert measure(pair(False))["json_valid"] is None
     ours, theirs = zip(pair(True), pair(False), pair(False), strict=True)
     assert compare(ours, theirs)["json_valid"] == {"difference": 1, "low": 1, "high": 1}
