@@ -53,7 +53,8 @@ class EvalStore:
 
     def results(self, run_id: str, model: str, examples: range) -> dict[int, str]:
         sql = "SELECT example, result FROM eval_results WHERE run = ? AND model = ? AND example BETWEEN ? AND ?"
-        return dict(self._database.query(f"{sql} ORDER BY 1", run_id, model, examples.start, examples.stop - 1))
+        rows = self._database.query(f"{sql} ORDER BY 1", run_id, model, examples.start, examples.stop - 1)
+        return {row["example"]: row["result"] for row in rows}
 
     def finished_by_all(self, run_id: str, models: int) -> list[int]:
         sql = "SELECT example FROM eval_results WHERE run = ? GROUP BY 1 HAVING count(*) = ? ORDER BY 1"

@@ -68,12 +68,14 @@ export function form(children, buttons, submit) {
  */
 export function dialog({ title, content, label, submit, kind = "primary", cancellable = false }) {
   const closing = new AbortController();
+  let isWorking = false;
   const cancel = h(
     "button",
     { type: "button", onclick: () => cancel.ariaDisabled || element.close() },
     "Cancel",
   );
   async function work(fields) {
+    isWorking = true;
     cancel.ariaDisabled = cancellable ? null : "true";
     try {
       const next = await submit(fields, closing.signal);
@@ -86,6 +88,7 @@ export function dialog({ title, content, label, submit, kind = "primary", cancel
       if (error.status === 409 || !element.open) refresh();
       throw error;
     } finally {
+      isWorking = false;
       cancel.ariaDisabled = null;
     }
   }
@@ -95,6 +98,7 @@ export function dialog({ title, content, label, submit, kind = "primary", cancel
     if (cancel.ariaDisabled) event.preventDefault();
   };
   element.onclose = () => {
+    if (cancellable && isWorking) notify("Cancelling…");
     closing.abort();
     element.remove();
     if (document.activeElement === document.body) focusHeading();

@@ -38,9 +38,10 @@ def type_in(page, label, text):
 
 
 def tab_to(page, control):
-    expect(control).to_be_visible()
+    settle(page)
+    handle = control.element_handle()
     for _ in range(60):
-        if control.evaluate("element => element === document.activeElement"):
+        if handle.evaluate("element => element === document.activeElement"):
             return
         page.keyboard.press("Tab")
     raise AssertionError(f"Tab never reaches {control}")

@@ -3,6 +3,7 @@
 import asyncio
 import csv
 import json
+import re
 import shutil
 import threading
 import time
@@ -134,16 +135,18 @@ def test_cancel_cancels_an_evaluation_that_is_being_sent_or_read(page, hub, tmp_
         may_go_on.wait(60)
 
     monkeypatch.setattr("adapter_hub.evals.runs.problems_in", slow_check)
-    data = write_rows(tmp_path / "rows.jsonl", ROWS * 20)
+    data = write_rows(tmp_path / "rows.jsonl", [ROWS[0] | {"note": "x" * 900_000}])  # more than buffers hold
     page.goto(f"{hub.url}/#evaluations")
-    for is_slow in upload_speeds(page, 100):
+    for is_slow in upload_speeds(page, 20_000):
         drop(page, data)
         button(page, "Start").click()
-        expect(page.get_by_role("progressbar")).to_be_visible()
+        if is_slow:
+            expect(page.get_by_role("progressbar")).to_have_attribute("value", re.compile(r"\d"))
         assert is_slow or reading.wait(60)
         page.keyboard.press("Escape")
         expect(page.locator("dialog")).to_have_count(0)
         if not is_slow:
+            expect(notice(page)).to_have_text("Cancelling…")
             may_go_on.set()
         expect(notice(page)).to_have_text("Cancelled. Nothing was changed.")
         assert hub.ok("GET", "/admin/evals")["data"] == [] and page.url.endswith("#evaluations")
