@@ -72,7 +72,9 @@ def test_rates_a_users_scorer_thresholds_and_exports(hub, adapters, data, tmp_pa
 
 def test_a_row_that_cannot_fit_is_reported_before_any_work(hub, data):
     data.write_text(data.read_text() + json.dumps({"prompt": "x " * 5000, "completion": "y"}))
-    assert "line 3: for tiny-qwen3: The prompt is too long" in hub.cli("eval", data, "--models", "base", expect=1).stderr
+    assert (
+        "line 3: for tiny-qwen3: The prompt is too long" in hub.cli("eval", data, "--models", "base", expect=1).stderr
+    )
     assert hub.stats()["steps"] == 0 and hub.ok("GET", "/admin/evals")["data"] == []
 
 
