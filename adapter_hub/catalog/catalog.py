@@ -17,8 +17,8 @@ from adapter_hub.catalog.names import BASE, check_alias
 from adapter_hub.catalog.records import Records, decode_settings, find_adapter, spell_target
 from adapter_hub.core.models import Report
 from adapter_hub.errors import ClientLeft, Conflict, NotFound
-from adapter_hub.folders.intake import Staged
 from adapter_hub.folders.files import WEIGHTS
+from adapter_hub.folders.intake import Staged
 
 
 class Registered(Move, frozen=True):

@@ -9,7 +9,7 @@ from pathlib import Path
 from queue import SimpleQueue
 from typing import Any
 
-from adapter_hub.catalog.faults import storage_errors
+from adapter_hub.catalog.faults import row_errors
 from adapter_hub.errors import StartupError
 
 DATABASE = "catalog.sqlite3"
@@ -62,7 +62,7 @@ class Database:
     @contextmanager
     def read(self, *, brief: bool = False) -> Iterator[sqlite3.Connection]:
         """All queries inside see one state. A request's `brief` look-up never queues behind a scan."""
-        with (self._look_ups if brief else self._readers).borrow() as connection, storage_errors(self.data_dir):
+        with (self._look_ups if brief else self._readers).borrow() as connection, row_errors(self.data_dir):
             connection.execute("BEGIN")
             try:
                 yield connection
@@ -75,7 +75,7 @@ class Database:
 
     @contextmanager
     def write(self) -> Iterator[sqlite3.Connection]:
-        with self._writing, storage_errors(self.data_dir):
+        with self._writing, row_errors(self.data_dir):
             self._writer.execute("BEGIN IMMEDIATE")
             try:
                 yield self._writer

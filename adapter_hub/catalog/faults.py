@@ -43,7 +43,7 @@ def _name(error: Exception, data_dir: Path) -> HubError | None:
             f"The folder {data_dir} is read-only or closed to this user ({error}), and nothing was changed. "
             "Check its owner, its permissions and how its disk is mounted."
         )
-    if code in DAMAGE_CODES or isinstance(error, msgspec.DecodeError):
+    if code in DAMAGE_CODES:
         return damaged(data_dir, f"The catalog is damaged ({error}).")
     return None
 
@@ -52,7 +52,17 @@ def _name(error: Exception, data_dir: Path) -> HubError | None:
 def storage_errors(data_dir: Path) -> Iterator[None]:
     try:
         yield
-    except (OSError, sqlite3.Error, msgspec.DecodeError) as error:
+    except (OSError, sqlite3.Error) as error:
         if named := _name(error, data_dir):
             raise named from error
         raise
+
+
+@contextmanager
+def row_errors(data_dir: Path) -> Iterator[None]:
+    """As `storage_errors`, where all JSON being read is the catalog's own."""
+    try:
+        with storage_errors(data_dir):
+            yield
+    except msgspec.DecodeError as error:
+        raise damaged(data_dir, f"A row of the catalog is damaged ({error}).") from error

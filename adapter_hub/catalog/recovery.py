@@ -9,8 +9,8 @@ from typing import Any
 
 from adapter_hub.catalog.store import Store
 from adapter_hub.errors import AdapterRefused
-from adapter_hub.folders.manifest import read_manifest
 from adapter_hub.folders.files import CONFIG, WEIGHTS
+from adapter_hub.folders.manifest import read_manifest
 from adapter_hub.folders.tensor_file import open_buffer, read_header
 from adapter_hub.settings import MIB
 

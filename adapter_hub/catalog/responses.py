@@ -6,7 +6,7 @@ from typing import Any
 import msgspec
 
 from adapter_hub.catalog.database import Database
-from adapter_hub.catalog.faults import storage_errors
+from adapter_hub.catalog.faults import row_errors
 from adapter_hub.errors import NotFound
 
 
@@ -34,7 +34,7 @@ class ResponseStore:
 
     def items(self, response_id: str) -> list[Any]:
         """The conversation up to the response's end."""
-        with storage_errors(self._database.data_dir):
+        with row_errors(self._database.data_dir):
             return msgspec.json.decode(self._column("CAST(items AS BLOB)", response_id))
 
     def load(self, response_id: str) -> tuple[dict[str, Any], list[Any]]:

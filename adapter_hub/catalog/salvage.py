@@ -20,6 +20,29 @@ from adapter_hub.folders.intake import digest_of
 
 _KEPT_BY_CATALOG_ALONE = ("responses", "datasets", "eval_runs", "eval_results")
 _LAST_ROWID = 2**63 - 1
+_MENDS = (  # what to say, of which names, and what to do to each
+    (
+        "The settings of {} are lost, and no version of it is current. Promote one.",
+        "SELECT name FROM versions EXCEPT SELECT name FROM adapters",
+        "INSERT INTO adapters SELECT name, '{}', NULL, 0, min(created_at) FROM versions WHERE name = ?",
+    ),
+    (
+        "No version of {} is left.",
+        "SELECT name FROM adapters EXCEPT SELECT name FROM versions",
+        "DELETE FROM adapters WHERE name = ?",
+    ),
+    (
+        "The current version of {} is lost. Promote another.",
+        "SELECT name FROM adapters WHERE current NOT IN (SELECT version FROM versions WHERE name = adapters.name)",
+        "UPDATE adapters SET current = NULL WHERE name = ?",
+    ),
+    (
+        "The alias {} is lost with its target.",
+        "SELECT alias FROM aliases WHERE name IS NOT NULL AND NOT EXISTS ("
+        "SELECT 1 FROM versions WHERE name = aliases.name AND version = coalesce(aliases.version, version))",
+        "DELETE FROM aliases WHERE alias = ?",
+    ),
+)
 
 
 @dataclass
@@ -127,21 +150,11 @@ def _has_content(db: sqlite3.Connection, store: Store, digest: str, blobs: dict[
 
 def _mend_names(db: sqlite3.Connection) -> list[str]:
     """Nothing is promoted on a guess."""
-    mends = {
-        "The settings of {} are lost, and no version of it is current. Promote one.": """
-            INSERT INTO adapters SELECT name, '{}', NULL, max(version), min(created_at) FROM versions
-            WHERE name NOT IN (SELECT name FROM adapters) GROUP BY name RETURNING name""",
-        "No version of {} is left.": """
-            DELETE FROM adapters WHERE name NOT IN (SELECT name FROM versions) RETURNING name""",
-        "The current version of {} is lost. Promote another.": """
-            UPDATE adapters SET current = NULL
-            WHERE current NOT IN (SELECT version FROM versions WHERE name = adapters.name) RETURNING name""",
-        "The alias {} is lost with its target.": """
-            DELETE FROM aliases WHERE name IS NOT NULL AND NOT EXISTS (
-                SELECT 1 FROM versions WHERE name = aliases.name AND version = coalesce(aliases.version, version)
-            ) RETURNING alias""",
-    }
-    losses = [loss.format(name) for loss, sql in mends.items() for (name,) in db.execute(sql).fetchall()]
+    losses = []
+    for loss, find, mend in _MENDS:
+        for (name,) in db.execute(find).fetchall():
+            db.execute(mend, (name,))
+            losses.append(loss.format(name))
     db.execute(
         "UPDATE adapters SET last_version = max(last_version, "
         "(SELECT max(version) FROM versions WHERE name = adapters.name))"

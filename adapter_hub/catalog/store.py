@@ -17,9 +17,9 @@ from filelock import FileLock, Timeout
 
 from adapter_hub.core.adapters import AdapterData, Manifest
 from adapter_hub.errors import AdapterDamaged, AdapterRefused
+from adapter_hub.folders.files import CONFIG, WEIGHTS
 from adapter_hub.folders.intake import hash_file
 from adapter_hub.folders.manifest import read_manifest
-from adapter_hub.folders.files import CONFIG, WEIGHTS
 from adapter_hub.folders.tensor_file import Buffer
 
 _MANIFESTS = 32

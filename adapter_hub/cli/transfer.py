@@ -75,9 +75,7 @@ def add(
     elif source.startswith("hf:") or (re.fullmatch(r"\w[\w.-]*/[\w.-]+", source) and not path.parent.is_dir()):
         record = client.post("/admin/adapters", repo=source.removeprefix("hf:"), **fields)
     else:
-        raise BadRequest(
-            f"There is no {path} here. For the hub's machine add --on-server; for a repository, hf:"
-        )
+        raise BadRequest(f"There is no {path} here. For the hub's machine add --on-server; for a repository, hf:")
     record["report"]["warnings"] += skipped
     if as_json:
         return print_json(record)

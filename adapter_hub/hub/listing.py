@@ -35,12 +35,16 @@ class Listing:
         return BaseRecord(base=base.name, settings=settings)
 
     async def adapter(self, reference: str, page: Page | None = None) -> AdapterRecord:
-        record = await self._read(lambda describer: describer.one(reference, page))
         served = {base.name: base.backend.info for base in self._hub.bases}
-        for report, base in [(record.report, record.base), *((v.report, v.base) for v in record.versions)]:
-            if report and base:
-                _bring_up_to_date(report, served[base])
-        return record
+
+        def describe(describer: Describer) -> AdapterRecord:
+            record = describer.one(reference, page)
+            for report, base in [(record.report, record.base), *((v.report, v.base) for v in record.versions)]:
+                if report and base:
+                    _bring_up_to_date(report, served[base])
+            return record
+
+        return await self._read(describe)
 
     async def aliases(self) -> dict[str, str]:
         return await asyncio.to_thread(self._catalog.records.aliases)

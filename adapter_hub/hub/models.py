@@ -16,8 +16,8 @@ from adapter_hub.catalog.store import StoredAdapter, read_verified
 from adapter_hub.core.jobs import Backend
 from adapter_hub.core.models import ModelSettings
 from adapter_hub.errors import AdapterDamaged, ModelNotFound
-from adapter_hub.folders.fit import Layout, compare_names, explain_misfit, misfit, vocab_sizes
 from adapter_hub.folders.files import CONFIG, WEIGHTS, is_format_file
+from adapter_hub.folders.fit import Layout, compare_names, explain_misfit, misfit, vocab_sizes
 from adapter_hub.settings import Settings
 from adapter_hub.text.formats import Formats, ModelText
 
