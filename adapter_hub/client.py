@@ -12,7 +12,6 @@ from urllib.parse import quote, urlsplit
 import httpx
 
 from adapter_hub.errors import HubError
-from adapter_hub.folders.inventory import files_to_upload as files_to_upload
 from adapter_hub.settings import is_loopback
 
 Json = dict[str, Any]

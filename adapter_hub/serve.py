@@ -18,7 +18,6 @@ from adapter_hub.api.app import create_app
 from adapter_hub.api.http.service import Service
 from adapter_hub.errors import StartupError
 from adapter_hub.runtime import OpenBackends, Runtime, open_local_engine
-from adapter_hub.runtime import start_engine as start_engine
 from adapter_hub.settings import Settings
 
 _HELPER_THREADS = 24

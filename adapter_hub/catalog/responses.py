@@ -37,9 +37,6 @@ class ResponseStore:
         with row_errors(self._database.data_dir):
             return msgspec.json.decode(self._column("CAST(items AS BLOB)", response_id))
 
-    def load(self, response_id: str) -> tuple[dict[str, Any], list[Any]]:
-        return msgspec.json.decode(self.body(response_id)), self.items(response_id)
-
     def delete(self, response_id: str) -> None:
         self._column("id", response_id)
         with self._database.write() as db:

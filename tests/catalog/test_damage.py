@@ -2,6 +2,7 @@
 
 import json
 import shutil
+import sqlite3
 import subprocess
 import sys
 import tempfile
@@ -20,6 +21,7 @@ from tests.support import crash
 from tests.support.hubs import COMMAND, running_hub
 
 DATABASE, JOURNAL = "catalog.sqlite3", "journal.jsonl"
+READS = ("/admin/adapters", "/admin/adapters/b", "/v1/models", "/v1/models/b", "/v1/responses/resp_5")
 
 
 @pytest.fixture(scope="module")
@@ -34,7 +36,9 @@ def sound(adapters, tmp_path_factory):
         catalog.change_settings("b", {"system": 'Long, "é"\n' * 1000})
         catalog.change_base_settings("some/base", {"think": "empty"})
         for index in range(20):
-            ResponseStore(catalog.database, 1).save({"id": str(index)}, ["turn" * (100 if index else 3000)])
+            ResponseStore(catalog.database, 1).save({"id": f"resp_{index}"}, ["turn" * (100 if index else 3000)])
+    with closing(sqlite3.connect(folder / DATABASE)) as db:
+        db.execute("VACUUM")  # zeroing a free page would be no damage
     return folder
 
 
@@ -229,7 +233,7 @@ def test_a_serving_hub_names_a_read_only_folder_and_each_zeroed_page(base, sound
                 database.query("PRAGMA shrink_memory", brief=True)
                 (problem,) = hub.ok("GET", "/admin/integrity")["problems"]
                 assert "adapter-hub repair" in problem
-                for path in ("/admin/adapters", "/admin/adapters/b", "/v1/models", "/v1/models/b", "/v1/responses/5"):
+                for path in READS:
                     response = hub.get(path)
                     named.add(response.is_success or response.json()["error"]["code"])
                 print(file=zeroing.stdin, flush=True)
