@@ -168,6 +168,6 @@ def _tenfold(build: Callable[[Size], Json]) -> Iterator[tuple[str, Json]]:
 def tenfold_fields(scratch_adapter: str) -> Iterator[Attempt]:
     for path, build in ROUTES.items():
         for field, body in _tenfold(build):
-            yield Attempt(f"{path}: {field} x10", path, {"model": MODEL} | body, 0.75)
+            yield Attempt(f"{path}: {field} x10", path, {"model": MODEL} | body, 0.5)
     for field, body in _tenfold(_settings):
         yield Attempt(f"settings: {field} x10", adapter_path(scratch_adapter), body, method="PATCH")

@@ -1,6 +1,6 @@
 import asyncio
 import time
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, Sequence, Sized
 
 from adapter_hub.catalog.catalog import Catalog
 from adapter_hub.catalog.responses import ResponseStore
@@ -33,7 +33,7 @@ class Hub:
     async def generate(self, model: Model, *requests: Request) -> Generation:
         """Every refusal comes from here, before any of the reply is sent."""
         self.queue.check_room(current_share(), sum(request.n for request in requests if not request.background))
-        return await self.plan_and_start(one for request in requests for one in plan(model, request))
+        return await self.plan_and_start(_plan_all(model, requests))
 
     async def plan_and_start(self, plans: Iterator[Plan]) -> Generation:
         """`plans` is advanced on a thread, so it may render and tokenize as it goes."""
@@ -56,6 +56,15 @@ class Hub:
             return Generation(replies, self._background, Share(), self._waker, self.metrics.record)
         self.queue.check_room(share, len(replies))
         return Generation(replies, self.queue, share, self._waker, self.metrics.record)
+
+
+def _plan_all(model: Model, requests: Sequence[Request]) -> Iterator[Plan]:
+    """The longest prompt is planned first, so that refusing it does not wait for all the others."""
+    lengths = [len(request.prompt) if isinstance(request.prompt, Sized) else 0 for request in requests]
+    longest = lengths.index(max(lengths))
+    ahead = plan(model, requests[longest])
+    for index, request in enumerate(requests):
+        yield from ahead if index == longest else plan(model, request)
 
 
 def _read_a_slice(replies: Iterator[Reply]) -> tuple[list[Reply], bool]:

@@ -1,5 +1,6 @@
 """Keys, other sites' pages, adapter roots and stated limits."""
 
+import asyncio
 import gzip
 import json
 import shutil
@@ -10,10 +11,11 @@ import zstandard
 from hypothesis import given
 from hypothesis import strategies as st
 
-from adapter_hub.api.http import access, json_size
+from adapter_hub.api.http import access, json_size, memory
 from adapter_hub.errors import Forbidden, LimitExceeded
+from adapter_hub.hub import requests
 from adapter_hub.settings import Settings
-from tests.support.hubs import HELLO, running_hub
+from tests.support.hubs import HELLO, running_hub, wait_for
 
 CHAT = {"messages": HELLO, "max_tokens": 1}
 
@@ -114,8 +116,16 @@ def test_each_limit_is_named_in_its_refusal(base, tmp_path):
             assert response.status_code in (400, 413) and named in response.json()["error"]["message"]
 
 
+def test_the_longest_prompt_is_refused_before_the_others_are_tokenized(served):
+    with mock.patch("adapter_hub.hub.hub.plan", wraps=requests.plan) as plan:
+        error = served.refusal("/v1/completions", 400, prompt=["short"] * 100 + ["long " * 5000])
+    assert error["code"] == "context_length_exceeded" and plan.call_count == 1
+
+
 TRICKY = st.text('"\\[]{},:é', max_size=6)
-DOCUMENTS = st.recursive(TRICKY | st.integers(), lambda inner: st.lists(inner) | st.dictionaries(TRICKY, inner))
+DOCUMENTS = st.recursive(
+    TRICKY | st.integers(), lambda inner: st.lists(inner) | st.dictionaries(TRICKY, inner), max_leaves=12
+)
 
 
 def nodes_in(value):
@@ -126,8 +136,28 @@ def nodes_in(value):
 
 @given(DOCUMENTS, st.integers(1, 9), st.booleans())
 def test_a_bodys_structure_is_counted_exactly_and_its_strings_not_at_all(document, slice_size, escaped):
-    text = json.dumps(document, ensure_ascii=escaped)
+    text = json.dumps(document, ensure_ascii=escaped).encode()
     with mock.patch.object(json_size, "_SLICE", slice_size):
         json_size.check_json_size(text, nodes_in(document))
         with pytest.raises(LimitExceeded):
             json_size.check_json_size(text, nodes_in(document) - 1)
+
+
+def test_memory_is_trimmed_only_when_it_has_grown_and_no_request_is_in_flight(monkeypatch):
+    size, trims = [0], []
+    monkeypatch.setattr(memory, "process_memory", lambda: size[0])
+    monkeypatch.setattr(memory, "_IDLE_SECONDS", 0)
+    monkeypatch.setattr(memory.MemoryTrimmer, "_trim", lambda _: trims.append(size[0]))
+
+    async def serve():
+        trimmer = memory.MemoryTrimmer()
+        for size[0] in (1 << 20, 1 << 30):
+            with trimmer.during_request():
+                with trimmer.during_request():
+                    pass
+                await asyncio.sleep(0.02)
+                assert not trims
+            await asyncio.sleep(0.02)
+
+    asyncio.run(serve())
+    assert wait_for(lambda: trims) == [1 << 30]

@@ -3,6 +3,7 @@
 import asyncio
 import gzip
 import io
+import json
 import re
 import zlib
 from collections.abc import AsyncIterator, Callable
@@ -53,9 +54,8 @@ async def _read(request: Incoming, chunks: AsyncIterator[bytes] | None, interpre
     max_nodes = _MAX_NODES_OF.get(request.scope["path"], MAX_NODES)
 
     def decode() -> R:
-        raw = bytes(received)
-        received.clear()
-        if encoding != "identity" and len(raw := _decompress(raw, encoding, limit)) > limit:
+        raw = received if encoding == "identity" else _decompress(bytes(received), encoding, limit)
+        if len(raw) > limit:
             raise _too_large(limit)
         return interpret(parse_object(raw, max_nodes))
 
@@ -64,11 +64,13 @@ async def _read(request: Incoming, chunks: AsyncIterator[bytes] | None, interpre
     return await asyncio.to_thread(decode)
 
 
-def parse_object(raw: bytes, max_nodes: int = MAX_NODES) -> dict[str, Any]:
+def parse_object(raw: bytes | bytearray, max_nodes: int = MAX_NODES) -> dict[str, Any]:
     try:
-        text = decode_text(raw).strip() or "{}"
-        check_json_size(text, max_nodes)
-        value = msgspec.json.decode(text)
+        # Plain UTF-8 is decoded where it lies, since each copy of a large body holds the GIL.
+        if json.detect_encoding(raw) != "utf-8" or raw.endswith(b"\x1a"):
+            raw = decode_text(bytes(raw)).encode()
+        check_json_size(raw, max_nodes)
+        value = msgspec.json.decode(raw) if raw and not raw.isspace() else {}
     except (msgspec.DecodeError, UnicodeDecodeError) as error:
         raise BadRequest(f"The body is not valid JSON: {error}. Check its quoting.") from error
     if not isinstance(value, dict):

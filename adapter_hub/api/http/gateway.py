@@ -5,6 +5,7 @@ import logging
 import re
 import time
 import uuid
+from contextlib import nullcontext
 from typing import Any
 from urllib.parse import quote
 
@@ -12,6 +13,7 @@ import msgspec
 import structlog
 
 from adapter_hub.api.http import access, paths, wire
+from adapter_hub.api.http.memory import MemoryTrimmer
 from adapter_hub.api.http.service import Service
 from adapter_hub.errors import ClientLeft, HubError, Unavailable
 from adapter_hub.hub.queue import begin_request
@@ -19,6 +21,10 @@ from adapter_hub.hub.queue import begin_request
 Message = dict[str, Any]
 _POLLED = ("/health", "/metrics", "/admin/status", "/admin/evals", "/console/")
 log = logging.getLogger(__name__)
+
+
+def _is_poll(method: str, path: str) -> bool:
+    return method == "GET" and path.startswith(_POLLED)
 
 
 class _Exchange:
@@ -69,6 +75,7 @@ class _Exchange:
 class Gateway:
     def __init__(self, app: Any, service: Service) -> None:
         self._app, self._service = app, service
+        self._trimmer = MemoryTrimmer()
 
     async def __call__(self, scope: Message, receive: Any, send: Any) -> None:
         if scope["type"] != "http":
@@ -89,7 +96,8 @@ class Gateway:
         try:
             state["anonymous"] = not access.admit(scope["method"], path, headers, self._service.settings)
             await self._wait_until_ready(scope["method"], path)
-            await self._app(scope, exchange.receive, exchange.send)
+            with nullcontext() if _is_poll(scope["method"], path) else self._trimmer.during_request():
+                await self._app(scope, exchange.receive, exchange.send)
         except HubError as error:
             state["log"]["error"] = error.code
             await exchange.refuse(path, error)
@@ -114,7 +122,7 @@ class Gateway:
         route = scope.get("path_template") or "(none)"
         if self._service.ready.is_set():
             self._service.hub.metrics.http.labels(route, status).inc()
-        if scope["method"] != "GET" or not route.startswith(_POLLED):
+        if not _is_poll(scope["method"], route):
             milliseconds = round((time.perf_counter() - began) * 1000, 1)
             fields = {"method": scope["method"], "route": route, "status": status, "ms": milliseconds}
             log.info("request", extra=fields | scope["state"]["log"])

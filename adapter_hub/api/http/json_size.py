@@ -1,4 +1,4 @@
-"""Counts what a JSON text holds, without building it.
+"""Counts what UTF-8 JSON holds, without building it.
 
 A decoder is one C call, which keeps the GIL and so the event loop, on whichever thread it runs.
 Its time goes with the number of values, not of bytes. These limits keep that call short.
@@ -18,11 +18,11 @@ _NOT_PUNCTUATION = bytes(set(range(256)) - set(b'"[]{},:'))
 _DEPTH_CHANGE = dict(zip(b"[{]}", (1, 1, -1, -1), strict=True))
 
 
-def _punctuation(text: str) -> Iterator[bytes]:
+def _punctuation(text: bytes | bytearray) -> Iterator[bytes]:
     """The brackets, commas and colons outside strings, a slice of the text at a time."""
     in_string, escape = 0, b""
     for start in range(0, len(text), _SLICE):
-        piece = escape + text[start : start + _SLICE].encode()
+        piece = escape + text[start : start + _SLICE]
         piece = piece.replace(b"\\\\", b"").replace(b'\\"', b"")
         escape = b"\\" if piece.endswith(b"\\") else b""
         parts = piece.translate(None, _NOT_PUNCTUATION).replace(b'""', b"").split(b'"')
@@ -30,7 +30,7 @@ def _punctuation(text: str) -> Iterator[bytes]:
         in_string = (in_string + len(parts) - 1) % 2
 
 
-def check_json_size(text: str, max_nodes: int) -> None:
+def check_json_size(text: bytes | bytearray, max_nodes: int) -> None:
     """Text that is not JSON may pass; the decoder stops at its first fault."""
     depth = values = nodes = 0
     for marks in _punctuation(text):
