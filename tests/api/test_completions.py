@@ -81,6 +81,7 @@ def test_score_gives_each_continuations_logprob_under_each_model(served, base, a
                 tiny.reference(base, folder), prompt + tokenizer.encode(score["continuation"])
             )
             assert score["logprob"] == pytest.approx(sum(wanted[len(prompt) - 1 :]), abs=1e-3)
+    assert served.refusal("/v1/score", 400, messages=HELLO, continuations=["b"], tools=[{}])["param"] == "tools"
     served.refusal("/v1/score", 404, models=["a", "nope"], prompt="a", continuations=["b"])
 
 

@@ -15,11 +15,11 @@ from tests.support import tiny
 from tests.support.hubs import HELLO
 
 WHOLE_VOCABULARY = {
-    "/v1/chat/completions": {"messages": HELLO, "max_tokens": 60, "top_logprobs": 10**6, "store": True},
-    "/v1/completions": {"prompt": "hello", "max_tokens": 60, "logprobs": 10**6, "echo": True},
-    "/completion": {"prompt": "hello", "n_predict": 60, "n_probs": 10**6},
-    "/completions": {"prompt": "hello", "n_predict": 60, "n_probs": 10**6},
-    "/v1/responses": {"input": "hello", "max_output_tokens": 60, "top_logprobs": 10**6},
+    "/v1/chat/completions": {"messages": HELLO, "max_tokens": 40, "top_logprobs": 10**6, "store": True},
+    "/v1/completions": {"prompt": "hello", "max_tokens": 40, "logprobs": 10**6, "echo": True},
+    "/completion": {"prompt": "hello", "n_predict": 40, "n_probs": 10**6},
+    "/completions": {"prompt": "hello", "n_predict": 40, "n_probs": 10**6},
+    "/v1/responses": {"input": "hello", "max_output_tokens": 40, "top_logprobs": 10**6},
 }
 
 

@@ -8,6 +8,7 @@ from typing import Any
 from litestar import delete, get, post
 from litestar.params import FromPath
 
+from adapter_hub.api.dialects import stored
 from adapter_hub.api.dialects.choices import Chunks, envelope, totals
 from adapter_hub.api.dialects.known_fields import NOT_HONOURED
 from adapter_hub.api.dialects.logprobs import shown_tokens, token_logprobs
@@ -20,7 +21,6 @@ from adapter_hub.api.http.fields import FieldSorter
 from adapter_hub.api.http.service import Incoming, hub_of, service_of
 from adapter_hub.api.http.wire import Answer, Json
 from adapter_hub.core.jobs import Token
-from adapter_hub.errors import NotFound
 from adapter_hub.hub.models import Model
 from adapter_hub.hub.reply import Delta, Reply
 from adapter_hub.hub.requests import render
@@ -112,7 +112,7 @@ class _Choices:
     def parts(self, delta: Delta) -> list[Json]:
         """The role and the finish each have a chunk to themselves: clients look for no text there."""
         reply, parts = delta.reply, []
-        bare = {"index": reply.index, "delta": {}, "logprobs": None, "finish_reason": None}
+        bare: Json = {"index": reply.index, "delta": {}, "logprobs": None, "finish_reason": None}
         if delta.is_first:
             role = {"role": "assistant", "content": self._first_content}
             parts.append({"choices": [bare | {"delta": role}]} | self._prompt_ids(reply))
@@ -161,23 +161,16 @@ async def chat_completions(request: Incoming) -> Answer:
     return await sending.whole(finish)
 
 
-def _check_id(completion_id: str) -> None:
-    if not completion_id.startswith("chatcmpl-"):  # the store holds Responses too
-        raise NotFound(f"{completion_id[:80]!r} is not the id of a chat completion. Those begin with chatcmpl-.")
-
-
 @get("/v1/chat/completions/{completion_id:str}")
 async def get_completion(request: Incoming, completion_id: FromPath[str]) -> Answer:
     """A chat completion that was made with `store: true`."""
-    _check_id(completion_id)
-    return sending.json_bytes(await asyncio.to_thread(hub_of(request).responses.body, completion_id))
+    return await stored.fetch(request, completion_id, "chatcmpl-")
 
 
 @delete("/v1/chat/completions/{completion_id:str}", status_code=200)
 async def delete_completion(request: Incoming, completion_id: FromPath[str]) -> Json:
     """Delete a stored chat completion."""
-    _check_id(completion_id)
-    await asyncio.to_thread(hub_of(request).responses.delete, completion_id)
+    await stored.delete(request, completion_id, "chatcmpl-")
     return {"id": completion_id, "object": "chat.completion.deleted", "deleted": True}
 
 

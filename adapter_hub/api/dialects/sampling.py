@@ -114,7 +114,9 @@ class CompletionFields(SamplingOptions, kw_only=True):
         return {token: bias for text, bias in texts.items() for token in vocabulary.encode(text)} | biases
 
     def _sampling(self, model: Model, sorter: FieldSorter) -> SamplingOptions:
-        options = ({"repetition_penalty": self.repeat_penalty} if self.repeat_penalty else {}) | self.chosen()
+        options = self.chosen()
+        if self.repeat_penalty:
+            options.setdefault("repetition_penalty", self.repeat_penalty)
         if self.samplers:
             options |= _options_for_samplers(self.samplers)
         if self.repeat_last_n == 0:

@@ -15,9 +15,11 @@ from adapter_hub.api.http.wire import Answer, Json
 from adapter_hub.errors import BadRequest, LimitExceeded
 from adapter_hub.hub.reply import Reply
 from adapter_hub.hub.requests import Plan
-from adapter_hub.hub.scoring import plan_scoring
+from adapter_hub.hub.scoring import plan_scorings
 from adapter_hub.settings import MAX_PROMPTS
 from adapter_hub.text.chat import Chat
+
+_NOT_HONOURED = {"tools": ([],), "chat_template_kwargs": ({},), "continue_final_message": (False,)}
 
 
 class ScoreBody(Struct):
@@ -42,7 +44,7 @@ def _score(reply: Reply, continuation: str) -> Json:
 @post("/v1/score", status_code=200, opt={"body": ScoreBody})
 async def score(request: Incoming) -> Answer:
     """The log-probability of each continuation of `messages` or `prompt`, under each of `models`."""
-    hub, body = hub_of(request), await read_body(request, ScoreBody)
+    hub, body = hub_of(request), await read_body(request, ScoreBody, _NOT_HONOURED)
     if (body.messages is None) == (body.prompt is None):
         raise BadRequest("Give either `messages` or `prompt`.", "messages")
     names = body.models + [body.model] * bool(body.model) or [None]
@@ -52,7 +54,7 @@ async def score(request: Incoming) -> Answer:
 
     def plans() -> list[Plan]:
         prompt = Chat(read_messages(body.messages, wire.sorter_of(request))) if body.messages else body.prompt or ""
-        return [plan_scoring(model, prompt, text, body.end_turn) for model in models for text in body.continuations]
+        return [plan for model in models for plan in plan_scorings(model, prompt, body.continuations, body.end_turn)]
 
     def answer() -> Json:
         remaining = iter(replies)

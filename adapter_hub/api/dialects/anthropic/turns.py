@@ -46,12 +46,12 @@ class _Reader:
         self._sorter = sorter
         self._called: dict[str, str] = {}  # the tool of each call's id
 
-    def _call(self, block: Json, where: str) -> ToolCall:
+    def _call(self, block: Any, where: str) -> ToolCall:
         use = self._sorter.read(block, _Use, where, _HINTS)
         self._called[use.id] = use.name
         return ToolCall(use.id, use.name, json.dumps(use.input, ensure_ascii=False))
 
-    def _result(self, block: Json, where: str) -> Message:
+    def _result(self, block: Any, where: str) -> Message:
         result = self._sorter.read(block, _Result, where, _HINTS)
         if result.tool_use_id not in self._called:
             raise BadRequest(f"No tool_use has the id {result.tool_use_id[:80]!r}. Send it first.", where)

@@ -5,7 +5,7 @@ from typing import Annotated, Any, Literal
 
 from msgspec import Meta, Struct
 
-from adapter_hub.api.dialects import constraints
+from adapter_hub.api.dialects import constraints, stored
 from adapter_hub.api.dialects.known_fields import NOT_HONOURED
 from adapter_hub.api.dialects.messages import Effort, read_thinking
 from adapter_hub.api.dialects.responses.events import new_id
@@ -76,10 +76,8 @@ class ResponsesBody(SamplingOptions, kw_only=True):
 def _earlier_items(store: ResponseStore, response_id: str | None) -> list[Any]:
     if not response_id:
         return []
-    if not response_id.startswith("resp_"):  # the store holds chat completions too
-        raise BadRequest(f"{response_id[:80]!r} is not the id of a response.", "previous_response_id")
     try:
-        return store.items(response_id)
+        return store.items(stored.checked(response_id, "resp_"))
     except NotFound as error:
         raise BadRequest(error.message, "previous_response_id") from None
 

@@ -6,6 +6,7 @@ from collections.abc import AsyncIterator, Iterable, Iterator
 from litestar import delete, get, post
 from litestar.params import FromPath
 
+from adapter_hub.api.dialects import stored
 from adapter_hub.api.dialects.responses.body import RESPONSES_NOT_HONOURED, ResponsesBody, Turn
 from adapter_hub.api.dialects.responses.events import ResponseEvents
 from adapter_hub.api.dialects.responses.items import for_storage
@@ -13,7 +14,7 @@ from adapter_hub.api.http import sending, wire
 from adapter_hub.api.http.bodies import read_body
 from adapter_hub.api.http.service import Incoming, hub_of
 from adapter_hub.api.http.wire import Answer, Json
-from adapter_hub.errors import NotFound, Unsupported
+from adapter_hub.errors import Unsupported
 from adapter_hub.hub.models import Model
 from adapter_hub.hub.requests import render
 
@@ -69,25 +70,18 @@ async def count_response_tokens(request: Incoming) -> Json:
     return wire.input_tokens(model, await asyncio.to_thread(render, model, turn.chat))
 
 
-def _check_id(response_id: str) -> None:
-    if not response_id.startswith("resp_"):  # the store holds chat completions too
-        raise NotFound(f"{response_id[:80]!r} is not the id of a response. Those begin with resp_.")
-
-
 @get("/v1/responses/{response_id:str}")
 async def get_response(request: Incoming, response_id: FromPath[str]) -> Answer:
     """A stored response."""
     if request.query_params.get("stream", "false").lower() not in ("false", "0"):
         raise Unsupported("stream is not supported here: a response's events are not kept. Leave it out.", "stream")
-    _check_id(response_id)
-    return sending.json_bytes(await asyncio.to_thread(hub_of(request).responses.body, response_id))
+    return await stored.fetch(request, response_id, "resp_")
 
 
 @delete("/v1/responses/{response_id:str}", status_code=200)
 async def delete_response(request: Incoming, response_id: FromPath[str]) -> Json:
     """Delete a stored response."""
-    _check_id(response_id)
-    await asyncio.to_thread(hub_of(request).responses.delete, response_id)
+    await stored.delete(request, response_id, "resp_")
     return {"id": response_id, "object": "response", "deleted": True}
 
 
