@@ -81,7 +81,7 @@ class Report:
 
     def summary(self, checked: Mapping[str, int], current: set[tuple[str, str]]) -> Json:
         """Figures cover the rows that every model has finished. `current` holds (name@version, digest)."""
-        report = _progress(self._row, self._plan, checked) | {"baseline": self._baseline}
+        report: Json = _progress(self._row, self._plan, checked) | {"baseline": self._baseline}
         report["models"] = {
             name: msgspec.to_builtins(model) | {"current": (model.reference, model.digest) in current}
             for name, model in self._plan.models.items()

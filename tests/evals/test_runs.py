@@ -113,7 +113,7 @@ def test_no_query_of_a_run_is_made_on_the_event_loop(hub, monkeypatch):
 def test_a_resumed_run_never_mixes_two_precisions(base, tmp_path):
     with running_hub(base, tmp_path) as hub:
         hub.puppet.before_step = lambda _: time.sleep(0.2)
-        recorded, unrecorded = (start(hub, rows(100))["id"] for _ in range(2))
+        recorded, unrecorded = (start(hub, rows(250))["id"] for _ in range(2))
         wait_for(lambda: all(run["done"] for run in hub.ok("GET", "/admin/evals")["data"]))
         began_in = hub.ok("GET", "/admin/status")["bases"][0]["precision"]
     with closing(sqlite3.connect(tmp_path / "catalog.sqlite3")) as db, db:  # as format 1 stored a run

@@ -7,7 +7,7 @@ from typing import Annotated
 from litestar import post
 from msgspec import Meta, Struct
 
-from adapter_hub.api.http import wire
+from adapter_hub.api.http import sending, wire
 from adapter_hub.api.http.bodies import read_body
 from adapter_hub.api.http.service import Incoming, hub_of
 from adapter_hub.api.http.wire import Answer, Json
@@ -63,4 +63,4 @@ async def _interleaved(hub: Hub, body: CompareBody) -> AsyncIterator[bytes]:
 @post("/admin/compare", status_code=200, opt={"body": CompareBody})
 async def compare(request: Incoming) -> Answer:
     """The console's Compare page: each event has a model's `index`, and its last has a `finish_reason`."""
-    return wire.stream(request, _interleaved(hub_of(request), await read_body(request, CompareBody)))
+    return sending.stream(request, _interleaved(hub_of(request), await read_body(request, CompareBody)))
