@@ -59,6 +59,11 @@ def is_wanted(path: PurePath) -> bool:
     )
 
 
+def printable(text: str) -> str:
+    """A file's name need not be UTF-8, and a reply must."""
+    return text.encode(errors="replace").decode()
+
+
 def format_files_in(folder: Path) -> dict[str, Path]:
     paths = [folder / name for name in FORMAT_FILES]
     paths += sorted((folder / NAMED_TEMPLATES).glob("[!.]*.jinja"))

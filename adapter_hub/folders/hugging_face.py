@@ -26,7 +26,7 @@ def _is_busy(error: BaseException) -> bool:
 
 
 def _seconds_to_wait(state: RetryCallState) -> float:
-    refusal = _http_error(state.outcome and state.outcome.exception())
+    refusal = _http_error(state.outcome.exception() if state.outcome else None)
     asked = refusal.response.headers.get("retry-after", "") if refusal else ""
     return min(int(asked) if asked.isdecimal() else 2 ** (state.attempt_number - 1), _LONGEST_WAIT)
 

@@ -63,7 +63,7 @@ def _meaning(name: str, meanings: dict[str, str]) -> str | None:
 
 def _entry_name(path: Path, start: Path) -> str:
     relative = Path(os.path.relpath(path, start)).as_posix()
-    return relative.encode(errors="replace").decode() + "/" * path.is_dir()
+    return files.printable(relative) + "/" * path.is_dir()
 
 
 @dataclass(frozen=True)
@@ -155,7 +155,8 @@ def take_inventory(candidate: Candidate) -> Inventory:
 
 def files_to_upload(candidates: list[Candidate]) -> dict[str, Path]:
     """What the hub reads, under names that keep the run's shape, and an empty stand-in for each other entry."""
-    contents, stand_ins = {}, {}
+    contents: dict[str, Path] = {}
+    stand_ins: dict[str, Path] = {}
     for candidate in candidates:
         inventory, top = take_inventory(candidate), Path(os.path.abspath(candidate.run or candidate.folder)).parent
         contents |= {_entry_name(path, top): path for path in inventory.used}

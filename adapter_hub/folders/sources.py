@@ -8,7 +8,7 @@ from pathlib import Path
 from adapter_hub.errors import AdapterRefused, BadRequest, Forbidden
 from adapter_hub.folders import archives
 from adapter_hub.folders.checkpoints import Candidate
-from adapter_hub.folders.files import WANTED_FILES
+from adapter_hub.folders.files import WANTED_FILES, printable
 from adapter_hub.folders.intake import Staged, stage
 from adapter_hub.folders.remote import Repository
 from adapter_hub.folders.search import Checkpoints, find_adapters
@@ -55,7 +55,10 @@ class Intake:
         try:
             candidates, warnings = self._find()
             targets = (self._workspace / f"staged-{index}" for index in range(len(candidates)))
-            return [stage(c, target, self._permit) for c, target in zip(candidates, targets, strict=True)], warnings
+            staged = [stage(c, target, self._permit) for c, target in zip(candidates, targets, strict=True)]
+            return staged, list(map(printable, warnings))
+        except AdapterRefused as error:
+            raise AdapterRefused(printable(error.message), error.param) from error
         except OSError as error:
             if error.errno not in _UNREADABLE:
                 raise

@@ -118,8 +118,7 @@ def _read_model_card(path: Path, training: Training, _: Inventory) -> None:
     # Older releases of PEFT list the bitsandbytes settings.
     listed = dict(re.findall(r"^- (load_in_[48]bit|bnb_4bit_quant_type): (True|nf4)$", card, re.M))
     training.note_precision(precision_in_config(listed), path.name)
-    _, is_axolotls, rest = card.partition("<summary>See axolotl config</summary>")
-    if not is_axolotls:
+    if not (rest := card.partition("<summary>See axolotl config</summary>")[2]):
         return
     config = _parse_yaml(rest.partition("```yaml")[2].partition("\n```")[0], f"axolotl's config in {path.name}")
     bits = 4 if config.get("load_in_4bit") else 8 if config.get("load_in_8bit") else None

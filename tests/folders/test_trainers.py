@@ -1,6 +1,8 @@
 """Each trainer's output in the shape that its source gives it, added by path and as the command uploads it."""
 
+import os
 import shutil
+import sys
 
 import pytest
 import torch
@@ -77,6 +79,13 @@ def test_other_files_are_named(add, folder):
     named = ["value_head.safetensors", "adapter_model.bin", "tekken.json", "args.json", "Tokenizer.JSON"]
     warnings = warnings_of(add(write_files(folder, dict.fromkeys([*named, "extra/head.pt", ".DS_Store"], "0"))))
     assert all(name in warnings for name in [*named, "extra/"]) and "DS_Store" not in warnings
+
+
+@pytest.mark.skipif(sys.platform != "linux", reason="other systems refuse such a name")
+def test_a_file_name_that_is_not_utf8_can_be_named(add, hub, name, folder, out):
+    odd = {os.fsdecode(b"caf\xe9.txt"): ""}
+    assert "caf?.txt" in warnings_of(add(write_files(folder, odd)))
+    assert "caf?.txt" in hub.refusal("/admin/adapters", 422, name=name, path=str(write_files(out, odd)))["message"]
 
 
 def test_named_templates_are_stored_and_exported(add, hub, name, folder, out):

@@ -103,6 +103,11 @@ def test_what_is_not_an_adapter_is_told_what_it_is(hub, name, folder):
         assert response.status_code == 422 and cause in message and "[" not in message, message
 
 
+def test_a_file_as_the_whole_body_is_judged_too(hub, name):
+    response = hub.post("/admin/adapters", params={"name": name}, content=b"hello")
+    assert "The upload is not a zip or tar archive" in response.json()["error"]["message"]
+
+
 def test_a_zip_of_two_adapters_names_them_as_the_subfolder_takes_them(hub, name, adapters, expected):
     files = [("both.zip", zipped(contents(adapters[0], "top/one/") | contents(adapters[1], "top/two/")))]
     for fields in ({}, {"subfolder": "top"}, {"subfolder": "two"}):
