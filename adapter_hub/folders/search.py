@@ -8,18 +8,7 @@ from typing import Literal
 from adapter_hub.errors import AdapterRefused
 from adapter_hub.folders.absence import explain_absence
 from adapter_hub.folders.checkpoints import Candidate, adapter_in, best_of, checkpoints_of, position_of, step_of
-from adapter_hub.folders.checkpoints import weights_in as weights_in
-from adapter_hub.folders.files import (  # noqa: F401  (until their importers have moved)
-    CONFIG,
-    FORMAT_FILES,
-    NAMED_TEMPLATES,
-    TRAINER_STATE,
-    WANTED_FILES,
-    WEIGHT_FILES,
-    WEIGHTS,
-    format_files_in,
-    is_format_file,
-)
+from adapter_hub.folders.files import CONFIG, WEIGHT_FILES
 
 _DEPTH = 4
 _MAX_FOLDERS = 5000

@@ -77,7 +77,9 @@ def _read_export(path: Path, training: Training, _: Inventory) -> None:
     record = read_json(path, MIB)
     training.note_settings(_mapping(record.get("settings")))
     if isinstance(precision := record.get("trained_precision"), str):
-        training.note_precision(precision[:40], path.name)
+        typed = precision.strip(" .").lower()[:40]  # users write this one by hand too
+        is_float = re.fullmatch(r"none|(bf|fp|b?float)(16|32)", typed)
+        training.note_precision(UNQUANTIZED if is_float else typed, path.name)
 
 
 def _read_swift(path: Path, training: Training, _: Inventory) -> None:

@@ -42,6 +42,12 @@ def test_an_old_model_card_records_it(hub, name, folder):
     assert (report["precision"], report["trained_precision"]) == ("float32", "nf4")
 
 
+@pytest.mark.parametrize(("typed", "meant"), [(" NF4", "nf4"), ("bfloat16", "unquantized")])
+def test_a_user_can_record_it(hub, name, folder, typed, meant):
+    write_files(folder, {"adapter_hub.json": {"trained_precision": typed}})
+    assert hub.add(name, folder)["report"]["trained_precision"] == meant
+
+
 def test_verify_measures_what_four_bits_cost_and_the_flag_cures_it(base, folder, tmp_path):
     write_files(folder, {"adapter_hub.json": {"trained_precision": "unquantized"}})
     with running_hub(base, tmp_path / "data", quant="nf4") as hub:
