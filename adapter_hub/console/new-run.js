@@ -45,7 +45,10 @@ export async function newRun() {
       data_base64: await asBase64(file),
     });
     const undo = ({ id }) => change("DELETE", runPath(id));
-    const run = await upload("admin/evals", body, { signal, progress, undo });
+    const run = await upload("admin/evals", body, { signal, progress, undo }).catch((error) => {
+      if (error.status !== 413) throw error;
+      throw new Error(`${file.name} is too large. Evaluate a sample of it. ${error.message}`);
+    });
     return () => refresh(link("evaluations", run.id));
   }
   const content = [
