@@ -1,7 +1,7 @@
 """How the prompts that are being read share a step."""
 
 from collections import Counter
-from collections.abc import Hashable
+from collections.abc import Collection, Hashable
 
 from adapter_hub.engine.kv_cache import KVCacheManager
 from adapter_hub.engine.sequence import RequestKey, Sequence
@@ -11,8 +11,7 @@ def share_prefill(ready: list[Sequence], budget: int, cache: KVCacheManager) -> 
     """How many of `budget` tokens each prompt gets.
 
     The oldest is sure of a quarter. The rest goes to the requests with the least left to read, so
-    neither kind starves. Once a prompt ends in this step, a request that needs more steps anyway
-    gets no more, which would only delay that first token.
+    neither kind starves.
     """
     prompts = _leaders(ready, cache)
     if prompts and any(not sequence.job.background for sequence in ready):
@@ -23,18 +22,25 @@ def share_prefill(ready: list[Sequence], budget: int, cache: KVCacheManager) -> 
     unread: Counter[RequestKey] = Counter()
     for sequence in prompts:
         unread[sequence.request] += sequence.pending
+    if not prompts[0].job.background:
+        budget = _shortened(budget, unread.values())
 
     counts = {prompts[0]: _cut(prompts[0], max(1, budget // 4), cache)}
-    left, is_awaited = budget - counts[prompts[0]], False
+    left = budget - counts[prompts[0]]
     for sequence in sorted(prompts, key=lambda other: (unread[other.request], other.pending)):
-        is_long = unread[sequence.request] > budget
-        if not left or (is_long and is_awaited):
+        if not left:
             break
         have = counts.get(sequence, 0)
         counts[sequence] = max(have, _cut(sequence, have + left, cache))
         left -= counts[sequence] - have
-        is_awaited |= not is_long and not sequence.job.background
     return counts
+
+
+def _shortened(budget: int, unread: Collection[int]) -> int:
+    """A step that ends short requests' prompts stays short, since their first tokens wait for it."""
+    shortest = min(unread)
+    short = sum(count for count in unread if count <= 2 * shortest)
+    return min(budget, max(budget // 4, 2 * short))
 
 
 def _leaders(ready: list[Sequence], cache: KVCacheManager) -> list[Sequence]:

@@ -117,7 +117,7 @@ def test_when_the_store_fills_the_largest_request_pays():
     finish(bench)
 
 
-@pytest.mark.parametrize(("prompts", "length"), [(1, 2000), (60, 18)])
+@pytest.mark.parametrize(("prompts", "length"), [(1, 2000), (1, 220), (60, 18)])
 def test_a_newcomers_prompt_is_read_in_one_short_step(prompts, length):
     bench = Bench(ScriptedRunner(slots=64, step_tokens=128, blocks=400))
     for index in range(prompts):
@@ -125,5 +125,12 @@ def test_a_newcomers_prompt_is_read_in_one_short_step(prompts, length):
     bench.step()
     newcomer = bench.submit(job(None, 20, 1))
     bench.step()
-    assert newcomer.tokens and sum(size for _, size in bench.runner.batches[-1]) <= 20 + 128 // 4
+    assert newcomer.tokens and sum(size for _, size in bench.runner.batches[-1]) <= 2 * 20
     finish(bench)
+
+
+def test_prompts_of_like_size_fill_a_step_together():
+    bench = Bench(ScriptedRunner(slots=64, step_tokens=128, blocks=400))
+    results = [bench.submit(job(None, 12 + index, 1, first=10 + index)) for index in range(8)]
+    bench.step()
+    assert all(result.tokens for result in results)
