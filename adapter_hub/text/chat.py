@@ -67,7 +67,7 @@ class Chat:
         return [tool for tool in self.tools if allowed is None or tool.name in allowed]
 
     def __post_init__(self) -> None:
-        if unknown := (self.allowed_tools or set()) - {tool.name for tool in self.tools}:
+        if unknown := set(self.allowed_tools or ()) - {tool.name for tool in self.tools}:
             raise BadRequest(
                 f"tool_choice allows {min(unknown)}, which is not in tools. Add the tool, or change tool_choice.",
                 "tool_choice",

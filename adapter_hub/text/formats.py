@@ -11,6 +11,7 @@ import msgspec
 
 from adapter_hub.core.models import ModelSettings, SamplingOptions
 from adapter_hub.errors import AdapterRefused, BadRequest
+from adapter_hub.text import grammar
 from adapter_hub.text.decisions import DecisionConfig, read_decision_config
 from adapter_hub.text.prompts import PromptFormat
 from adapter_hub.text.replies.choice import PLAIN, choose_format
@@ -94,6 +95,7 @@ class Formats:
         self, base: str, end_ids: tuple[int, ...], base_files: Mapping[str, bytes], renderer: Renderer
     ) -> None:
         self.vocabulary, tokenizer = load_pretrained(base)
+        grammar.prepare(self.vocabulary, end_ids)
         template, self._response_template = tokenizer.chat_template, tokenizer.response_template
         self._templates: dict[str, str] = {"default": template} if isinstance(template, str) else template or {}
         self._end_ids, self._base_files, self._renderer = end_ids, base_files, renderer
@@ -131,7 +133,7 @@ class Formats:
         named = vocabulary.named_tokens | ({} if has_own else named_tokens_in(files))
         template_from, templates = self._templates_for(files, settings)
         source = "".join(templates.values())
-        traits, replies, unread = None, PLAIN, []
+        traits, replies, unread = None, PLAIN, list[str]()
         if templates:
             response_template = json.loads(files.get("tokenizer_config.json", b"{}")).get("response_template")
             if response_template is None and templates == self._templates:

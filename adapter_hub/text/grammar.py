@@ -1,6 +1,8 @@
 """Structured output and tool calls, enforced token by token with llguidance."""
 
-from dataclasses import dataclass
+from collections.abc import Collection
+from contextlib import suppress
+from dataclasses import dataclass, field
 from functools import lru_cache
 from typing import Any
 
@@ -18,36 +20,52 @@ from adapter_hub.text.vocabulary import Vocabulary
 _SURELY_SAFE = 4096  # characters, which cannot chain enough rules to overflow the stack
 
 
-@dataclass(frozen=True, eq=False)
+@dataclass(frozen=True)
 class _Alphabet:
     """Equal by fingerprint, so that a copy sent to another process finds that process's cache."""
 
-    vocabulary: Vocabulary
-    end_ids: tuple[int, ...]
+    fingerprint: str
+    end: int  # it stands for all of a model's end tokens, so that models with different ones share the rest
+    vocabulary: Vocabulary = field(compare=False)
 
-    def __hash__(self) -> int:
-        return hash((self.vocabulary.fingerprint, self.end_ids))
 
-    def __eq__(self, other: object) -> bool:
-        return hash(self) == hash(other)
+def _alphabet(vocabulary: Vocabulary, end_ids: Collection[int]) -> _Alphabet:
+    end = vocabulary.added.get(vocabulary.named_tokens.get("eos_token", ""), min(end_ids, default=0))
+    return _Alphabet(vocabulary.fingerprint, end, vocabulary)
 
 
 @lru_cache(maxsize=8)
 def _tokenizer(alphabet: _Alphabet) -> LLTokenizer:
-    return LLTokenizer(alphabet.vocabulary.tokenizer.to_str(), eos_token=list(alphabet.end_ids))
+    try:
+        return LLTokenizer(alphabet.vocabulary.tokenizer.to_str(), eos_token=alphabet.end)
+    except ValueError as error:
+        raise GrammarFailed(
+            f"Nothing can be enforced with this model's tokenizer ({str(error)[:200]}). Leave the constraint out."
+        ) from error
+
+
+def prepare(vocabulary: Vocabulary, end_ids: Collection[int]) -> None:
+    """This holds the interpreter for a second or two, which no request should have to wait for."""
+    with suppress(GrammarFailed):  # a request that needs a grammar will be told
+        _tokenizer(_alphabet(vocabulary, end_ids))
 
 
 class _Matcher:
-    def __init__(self, matcher: LLMatcher) -> None:
-        self._matcher = matcher
+    def __init__(self, matcher: LLMatcher, end: int, end_ids: frozenset[int]) -> None:
+        self._matcher, self._end, self._end_ids = matcher, end, end_ids
 
     def allowed(self) -> bytes:
-        mask = self._matcher.compute_bitmask()
+        mask = bytearray(self._matcher.compute_bitmask())
         self.check()
-        return mask
+        may_end = mask[self._end // 8] >> (self._end % 8) & 1
+        for token in (self._end, *self._end_ids):
+            bit = 1 << (token % 8)
+            mask[token // 8] &= ~bit
+            mask[token // 8] |= bit if may_end and token in self._end_ids else 0
+        return bytes(mask)
 
     def advance(self, token: int) -> None:
-        self._matcher.consume_token(token)
+        self._matcher.consume_token(self._end if token in self._end_ids else token)
         self.check()
 
     def check(self) -> None:
@@ -59,27 +77,27 @@ class _Matcher:
 class Grammar:
     """Compiled where it is made. Only a copy in another process compiles again."""
 
-    def __init__(self, source: str, alphabet: _Alphabet) -> None:
-        self._source, self._alphabet = source, alphabet
+    def __init__(self, source: str, alphabet: _Alphabet, end_ids: frozenset[int]) -> None:
+        self._source, self._alphabet, self._end_ids = source, alphabet, end_ids
         self._compiled = LLMatcher(_tokenizer(alphabet), source, log_level=0)
         self.start().allowed()
 
     def __reduce__(self) -> tuple[Any, ...]:
-        return Grammar, (self._source, self._alphabet)
+        return Grammar, (self._source, self._alphabet, self._end_ids)
 
     def start(self) -> _Matcher:
-        return _Matcher(self._compiled.deep_copy())
+        return _Matcher(self._compiled.deep_copy(), self._alphabet.end, self._end_ids)
 
 
 @lru_cache(maxsize=16)
-def _compiled(source: str, alphabet: _Alphabet, renderer: Renderer) -> Grammar:
+def _compiled(source: str, alphabet: _Alphabet, end_ids: frozenset[int], renderer: Renderer) -> Grammar:
     """The prompts of one request, and the turns of one agent, share a grammar."""
     if len(source) > _SURELY_SAFE and not renderer.survives(source):
         raise GrammarFailed(
             "The schema or grammar is too deep or too large to compile. Give it fewer optional properties, "
             "or shorter chains of rules or references."
         )
-    return Grammar(source, alphabet)
+    return Grammar(source, alphabet, end_ids)
 
 
 def grammar_for(form: PromptFormat, output: StructuredOutput | None, chat: Chat | None, start: Start) -> Grammar | None:
@@ -90,7 +108,7 @@ def grammar_for(form: PromptFormat, output: StructuredOutput | None, chat: Chat 
         return None
     if not form.end_tokens:
         raise GrammarFailed("Structured output needs an end token. Set the model's end_tokens.")
-    alphabet = _Alphabet(form.vocabulary, tuple(sorted(form.end_tokens)))
+    alphabet = _alphabet(form.vocabulary, form.end_tokens)
     is_special, added = _tokenizer(alphabet).is_special_token, form.vocabulary.added
     shown = (*(form.replies.markers if chat else ()), *form.own_tokens)
     lark = LarkWriter({text: added[text] for text in shown if text in added and is_special(added[text])})
@@ -98,4 +116,4 @@ def grammar_for(form: PromptFormat, output: StructuredOutput | None, chat: Chat 
     if chat:
         many_calls = chat.parallel_calls and not chat.forced_tool
         rule = form.replies.grammar(lark, Demand(start, rule, tools, chat.tool_choice == "required", many_calls))
-    return _compiled(lark.finish(str(rule)), alphabet, form.renderer)
+    return _compiled(lark.finish(str(rule)), alphabet, frozenset(form.end_tokens), form.renderer)

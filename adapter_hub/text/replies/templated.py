@@ -128,7 +128,7 @@ class TemplatedParser(ReplyParser):
 
     def _read_calls(self, value: Any) -> None:
         entries = value if isinstance(value, list) else [value]
-        functions = [dict(entry).get("function", entry) for entry in entries]
+        functions: list[Any] = [dict(entry).get("function", entry) for entry in entries]
         self._emit_calls([(str(one["name"]), one.get("arguments", {})) for one in functions])
         self._call_text = []
 
