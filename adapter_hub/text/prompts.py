@@ -104,6 +104,8 @@ class PromptFormat:
                 "give the model a chat_template setting with PATCH /admin/adapters/{name}, or use /v1/completions.",
                 "messages",
             )
+        if not chat.messages:
+            raise BadRequest("There are no messages. Send at least one.", "messages")
         if reserved := [name for name in _RESERVED_VARIABLES if name in chat.template_variables]:
             raise BadRequest(f"chat_template_kwargs cannot set {reserved[0]}.", "chat_template_kwargs")
         gapped, start = _Rendering(self, self.traits, chat, settings).run()

@@ -8,7 +8,6 @@ from hypothesis import strategies as st
 from trl import chat_template_utils
 
 from adapter_hub.core.models import ModelSettings
-from adapter_hub.errors import AdapterRefused
 from adapter_hub.text.chat import Chat, Message, Tool, ToolCall
 from adapter_hub.text.constraints import StructuredOutput
 from adapter_hub.text.formats import Formats
@@ -80,9 +79,9 @@ def test_a_format_that_cannot_be_read_is_warned_of_until_a_response_template_rea
     assert said(known, "long " * 2000)[1] == ("long " * 2000).strip()
 
 
-def test_a_response_template_that_is_broken_is_refused_and_a_slow_one_is_given_up(format_of):
-    with pytest.raises(AdapterRefused, match="response_template"):
-        format_of(tiny.CHATML, **with_response_template({"fields": {}}))
+def test_a_response_template_that_is_broken_is_warned_of_and_a_slow_one_is_given_up(format_of):
+    broken = format_of(tiny.CHATML, **with_response_template({"fields": {}}))
+    assert "response_template is not valid" in broken.warnings(ModelSettings())[0] and said(broken, "hi")[1] == "hi"
     slow = {
         "start_anchor": "assistant\n",
         "fields": {"thinking": {"open_pattern": "(a|aa|aaa)+(?=b)\\1c"}, "content": {}},

@@ -66,12 +66,13 @@ def choose_format(
         "marks before the answer that the hub does not know, so they and any reasoning": bool(traits.answer_turn)
         and not _reads_answer(form, traits.answer_turn, vocabulary),
     }
-    if response_template is not None:
-        # Where it says nothing new, the hub's own reader is kept, which streams calls as they come.
-        templated.load_template(response_template)
-        knows_calls = reads_calls and bool(traits.with_tools.call_turn)
-        is_needed = any(unread.values()) or templated.adds_to(response_template, form, knows_calls)
-        if is_needed and isinstance(form, BlockFormat):
-            return templated.TemplatedFormat(form, response_template, vocabulary.added), []
     warnings = [f"Its template writes {what} come back as content. {_CURE}" for what, is_so in unread.items() if is_so]
+    if response_template is None:
+        return form, warnings
+    if fault := templated.fault_in(response_template):
+        return form, [*warnings, f"Its response_template is not valid, and is not used: {fault}. Mend or remove it."]
+    # Where it says nothing new, the hub's own reader is kept, which streams calls as they come.
+    knows_calls = reads_calls and bool(traits.with_tools.call_turn)
+    if isinstance(form, BlockFormat) and (warnings or templated.adds_to(response_template, form, knows_calls)):
+        return templated.TemplatedFormat(form, response_template, vocabulary.added), []
     return form, warnings

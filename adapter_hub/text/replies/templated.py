@@ -4,7 +4,6 @@ import json
 from collections.abc import Iterable
 from typing import Any
 
-from adapter_hub.errors import AdapterRefused
 from adapter_hub.text.chat import Tool
 from adapter_hub.text.replies.blocks import BlockFormat
 from adapter_hub.text.replies.format import ReplyFormat
@@ -44,15 +43,18 @@ class _Timed:
         return self._pattern.finditer(text, timeout=_PATTERN_SECONDS)
 
 
-def load_template(spec: Any) -> Any:
+def fault_in(spec: Any) -> str | None:
+    try:
+        _load(spec)
+    except _FAILURES as error:
+        return str(error)[:300]
+    return None
+
+
+def _load(spec: Any) -> Any:
     from transformers.utils.chat_parsing.response_templates import load_response_template
 
-    try:
-        template = load_response_template(spec)
-    except _FAILURES as error:
-        raise AdapterRefused(
-            f"The response_template in tokenizer_config.json is not valid: {str(error)[:300]}. Mend or remove it."
-        ) from error
+    template = load_response_template(spec)
     template.start_anchor_re = _Timed(template.start_anchor_re)
     for field in template.fields.values():
         field.open_re, field.close_re = (one and _Timed(one) for one in (field.open_re, field.close_re))
@@ -64,9 +66,9 @@ class TemplatedFormat(BlockFormat):
 
     def __init__(self, known: BlockFormat, spec: dict[str, Any], tokens: Iterable[str]) -> None:
         super().__init__(known.reasoning, known.knows_reasoning, known.syntaxes)
-        self._with_calls = load_template(spec)
+        self._with_calls = _load(spec)
         others = {name: field for name, field in spec["fields"].items() if name != "tool_calls"}
-        self._without_calls = load_template(spec | {"fields": others or {"content": {}}})
+        self._without_calls = _load(spec | {"fields": others or {"content": {}}})
         written = json.dumps(spec, ensure_ascii=False).replace("\\", "")
         self.markers += tuple(token for token in tokens if token in written)
 
