@@ -11,6 +11,8 @@ from adapter_hub.logs import quiet_libraries
 
 if "PYTEST_XDIST_WORKER" in os.environ:  # OpenMP teams that compete for cores spin, and run many times slower
     os.environ.setdefault("OMP_NUM_THREADS", "1")
+if not shutil.which("nvidia-smi"):  # Triton reads this as it is imported, which transformers does
+    os.environ["TRITON_INTERPRET"] = "1"
 quiet_libraries()
 pytest.register_assert_rewrite("tests.support")
 settings.register_profile(

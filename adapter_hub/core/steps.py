@@ -66,10 +66,6 @@ class Capacity:
     shares_blocks: bool
     draft_rows: int  # a step may grow to this many rows with guessed tokens
 
-    @property
-    def seats(self) -> int:
-        return self.max_sequences
-
 
 class Runner(Protocol):
     """Only `stage` may be called off the device thread. Any method may raise `OutOfMemory` or `DeviceLost`."""

@@ -4,22 +4,29 @@ from dataclasses import dataclass
 from typing import Any
 
 import torch
-from torch import Tensor, nn
+from torch import Tensor
 
 from adapter_hub.model.weights import Weight, weight_of
 
 PROJECTIONS = (
-    *("self_attn.q_proj", "self_attn.k_proj", "self_attn.v_proj", "self_attn.o_proj"),
-    *("mlp.gate_proj", "mlp.up_proj", "mlp.down_proj"),
+    "self_attn.q_proj",
+    "self_attn.k_proj",
+    "self_attn.v_proj",
+    "self_attn.o_proj",
+    "mlp.gate_proj",
+    "mlp.up_proj",
+    "mlp.down_proj",
 )
+GROUPS = (range(0, 3), range(3, 4), range(4, 6), range(6, 7))  # projections that read the same input
 _FAMILIES = ("llama", "mistral", "qwen2", "qwen3")
 _FIXED_ROPES = ("default", "linear", "llama3", "yarn")  # the others change with a sequence's length
 _LINEARS = ("Linear", "Linear4bit")
 
 
-def projection_index(stem: str) -> tuple[int, int]:
+def module_number(stem: str) -> int:
+    """A projection's place among all layers' PROJECTIONS."""
     _, layer, projection = stem.split(".", 2)
-    return int(layer), PROJECTIONS.index(projection)
+    return int(layer) * len(PROJECTIONS) + PROJECTIONS.index(projection)
 
 
 @dataclass(frozen=True)
@@ -40,28 +47,17 @@ class Architecture:
         return 2 * self.layers * self.kv_heads * self.head_dim
 
     @property
-    def shapes(self) -> list[tuple[int, int]]:
-        """(outputs, inputs) of each of PROJECTIONS."""
-        q, kv, hidden, inner = (
-            self.heads * self.head_dim,
-            self.kv_heads * self.head_dim,
-            self.hidden,
-            self.inner,
-        )
-        return [
-            (q, hidden),
-            (kv, hidden),
-            (kv, hidden),
-            (hidden, q),
-            (inner, hidden),
-            (inner, hidden),
-            (hidden, inner),
-        ]
+    def modules(self) -> int:
+        return self.layers * len(PROJECTIONS)
+
+    def rope_table(self, positions: int) -> Tensor:
+        """[positions, 2, head_dim / 2]: the cosines and the sines."""
+        angles = torch.arange(positions)[:, None] * self.frequencies
+        return torch.stack([angles.cos(), angles.sin()], 1) * self.rope_scale
 
 
 @dataclass
 class LayerWeights:
-    modules: list[nn.Module]
     weights: list[Weight]
     biases: list[Tensor | None]
     attention_norm: Tensor
@@ -75,6 +71,7 @@ class DecoderWeights:
     layers: list[LayerWeights]
     norm: Tensor
     head: Weight
+    dtype: torch.dtype  # of the activations; a loader may hold norms in float32
 
 
 def why_not_packed(model: Any, context: int) -> str | None:
@@ -106,9 +103,15 @@ def read_architecture(config: Any) -> Architecture:
     else:
         frequencies, scale = ROPE_INIT_FUNCTIONS[rope["rope_type"]](config, "cpu")
     return Architecture(
-        *(config.num_hidden_layers, config.hidden_size, config.intermediate_size),
-        *(config.num_attention_heads, config.num_key_value_heads, head_dim),
-        *(config.rms_norm_eps, frequencies.float(), float(scale)),
+        layers=config.num_hidden_layers,
+        hidden=config.hidden_size,
+        inner=config.intermediate_size,
+        heads=config.num_attention_heads,
+        kv_heads=config.num_key_value_heads,
+        head_dim=head_dim,
+        epsilon=config.rms_norm_eps,
+        frequencies=frequencies.float(),
+        rope_scale=float(scale),
     )
 
 
@@ -116,7 +119,6 @@ def _read_layer(layer: Any) -> LayerWeights:
     modules = [layer.get_submodule(name) for name in PROJECTIONS]
     q_norm, k_norm = (getattr(layer.self_attn, name, None) for name in ("q_norm", "k_norm"))
     return LayerWeights(
-        modules,
         [weight_of(module) for module in modules],
         [None if module.bias is None else module.bias.data for module in modules],
         layer.input_layernorm.weight.data,
@@ -128,4 +130,5 @@ def _read_layer(layer: Any) -> LayerWeights:
 
 def read_weights(model: Any) -> DecoderWeights:
     layers = [_read_layer(layer) for layer in model.model.layers]
-    return DecoderWeights(layers, model.model.norm.weight.data, weight_of(model.get_output_embeddings()))
+    head, dtype = weight_of(model.get_output_embeddings()), model.get_input_embeddings().weight.dtype
+    return DecoderWeights(layers, model.model.norm.weight.data, head, dtype)

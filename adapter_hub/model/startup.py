@@ -1,14 +1,20 @@
 """From settings to a device, a precision and a loaded runner."""
 
+import gc
 import logging
+from collections.abc import Iterator
+from contextlib import contextmanager
 
 import torch
 
 from adapter_hub.core.steps import Runner
 from adapter_hub.errors import HubError, StartupError
+from adapter_hub.model.device import is_out_of_memory
 from adapter_hub.model.kernels.native.kernel import KernelUnavailable, instruction_set, load_kernel
+from adapter_hub.model.kernels.triton.support import TRITON, why_not_triton
 from adapter_hub.model.loading.base_name import choose_loader
-from adapter_hub.model.loading.loader import LoadPlan, import_unsloth
+from adapter_hub.model.loading.describe import describe
+from adapter_hub.model.loading.loader import LoadPlan, import_unsloth, load_base
 from adapter_hub.settings import Settings
 
 log = logging.getLogger(__name__)
@@ -27,8 +33,23 @@ def _choose_device(wanted: str) -> torch.device:
     return device
 
 
+def _choose_gpu_kernel(settings: Settings, device: torch.device) -> str | None:
+    if settings.gpu_kernel == "torch":
+        return None
+    if (reason := why_not_triton(device, settings.dtype)) is None:
+        return TRITON
+    if settings.gpu_kernel == "triton":
+        raise StartupError(f"--gpu-kernel triton cannot be used: {reason}.")
+    log.warning("Serving with torch, without Triton's kernels or CUDA graphs: %s.", reason)
+    return None
+
+
 def _choose_kernel(settings: Settings, device: torch.device) -> str | None:
-    if device.type != "cpu" or settings.cpu_kernel == "torch" or settings.runner == "stock":
+    if settings.runner == "stock":
+        return None
+    if device.type != "cpu" or settings.gpu_kernel == "triton":
+        return _choose_gpu_kernel(settings, device)
+    if settings.cpu_kernel == "torch":
         return None
     try:
         if settings.dtype not in ("auto", "float32"):
@@ -53,24 +74,39 @@ def _choose_dtype(settings: Settings, device: torch.device, kernel: str | None) 
     return torch.bfloat16 if kernel is None and has_avx512bf16() else torch.float32
 
 
-def open_runner(settings: Settings, name: str, requested: str) -> Runner:
-    """Call this on the thread that will own the device."""
+def plan_load(settings: Settings, name: str) -> tuple[LoadPlan, str | None]:
+    """How to load the base, and the kernel to try first."""
     loader = choose_loader(settings.loader)
     if loader == "unsloth":
         import_unsloth()
-    from adapter_hub.model.runners.choice import choose_runner
-    from adapter_hub.model.sampling.readout import is_out_of_memory
-
     device = _choose_device(settings.device)
     kernel = _choose_kernel(settings, device)
-    plan = LoadPlan(name, loader, device, _choose_dtype(settings, device, kernel), settings.quant, settings.max_seq)
+    dtype = _choose_dtype(settings, device, kernel)
+    return LoadPlan(name, loader, device, dtype, settings.quant, settings.max_seq), kernel
+
+
+@contextmanager
+def explained_failures(plan: LoadPlan) -> Iterator[None]:
     try:
-        return choose_runner(plan, requested, settings, kernel)
+        yield
     except HubError:
         raise
     except Exception as error:
         if is_out_of_memory(error):
             cure = "Free some, lower --max-seq or --kv-memory, or choose a smaller base."
-            raise StartupError(f"{device} ran out of memory while loading {name}. {cure}") from error
+            raise StartupError(f"{plan.device} ran out of memory while loading {plan.name}. {cure}") from error
         log.debug("Loading failed", exc_info=True)
-        raise StartupError(f"{name} could not be loaded with {loader}: {error}") from error
+        raise StartupError(f"{plan.name} could not be loaded with {plan.loader}: {error}") from error
+
+
+def open_runner(settings: Settings, name: str, requested: str) -> Runner:
+    """Call this on the thread that will own the device."""
+    plan, kernel = plan_load(settings, name)
+    from adapter_hub.model.runners.choice import choose_runner  # imports bitsandbytes, so after Unsloth
+
+    with explained_failures(plan):
+        model, quant = load_base(plan)
+        runner = choose_runner(model, describe(model, plan, requested, quant), settings, kernel)
+    del model
+    gc.collect()  # the modules' own copies of whatever was repacked
+    return runner

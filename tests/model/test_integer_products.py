@@ -24,7 +24,7 @@ def multiply(request):
             matrix = packer.rounded(weight)
         else:
             codes, state = bnb.functional.quantize_4bit(weight, blocksize=64, quant_type="nf4")
-            quantized = Quantized(codes, state.absmax, state.code, weight.shape, 64, "nf4")
+            quantized = Quantized(codes, state)
             matrix, weight = packer.matrix(quantized, integer=True), dense(quantized)
         y = torch.empty(len(x), OUTPUTS)
         assert matrix.integer and kernel.hub_multiply(matrix, x.data_ptr(), len(x), y.data_ptr(), 2)

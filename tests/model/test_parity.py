@@ -3,8 +3,6 @@
 import copy
 import dataclasses
 import functools
-import logging
-import random
 
 import pytest
 import torch
@@ -12,9 +10,8 @@ import torch
 from adapter_hub.core.jobs import Job, Sampling
 from adapter_hub.errors import StartupError
 from adapter_hub.model import weights
-from adapter_hub.model.adapters import bank
 from adapter_hub.model.kernels.native import kernel
-from adapter_hub.model.runners.static_step import StaticStep
+from tests.model.variants import VARIANTS, errors_of_every_variant, job_for, largest_error, prompt_of
 from tests.support import tiny
 from tests.support.engines import FolderAdapter, needs_kernel, real_engine, run_all
 
@@ -27,69 +24,17 @@ def _packed(name, marks=(), **options):
 
 PATHS = [
     _packed("torch", cpu_kernel="torch"),
-    _packed("static", cpu_kernel="torch", adjust=lambda runner: runner.decoder.use_static_steps()),
     _packed("avx512", needs_kernel("avx512"), cpu_kernel="avx512"),
     _packed("avx2", needs_kernel("avx2"), cpu_kernel="avx2"),
-    _packed("cuda", cuda, device="cuda", cuda_graphs=False),
-    _packed("cuda-graphs", cuda, device="cuda"),
+    _packed("cuda-torch", cuda, device="cuda", gpu_kernel="torch"),
+    _packed("cuda-triton", cuda, device="cuda", gpu_kernel="triton", cuda_graphs=False),
+    _packed("cuda-graphs", cuda, device="cuda", gpu_kernel="triton"),
+    _packed("cuda-auto", cuda, device="cuda"),
 ]
 EVERY_PATH = [*PATHS, pytest.param({"runner": "stock"}, id="stock")]
 CPU_DEFAULTS = [
     _packed(f"{name}-default", needs_kernel(name), cpu_kernel=name, dtype="auto") for name in ("avx512", "avx2")
 ]
-
-TABLES = ["embed_tokens", "lm_head"]
-GROWN = tiny.VOCAB + 3
-VARIANTS = {
-    "plain": {},
-    "rslora": {"r": 16, "lora_alpha": 16, "use_rslora": True},
-    "patterns": {"rank_pattern": {"q_proj": 2, r"1\.mlp\.up_proj": 7}, "alpha_pattern": {"^model.layers.0.*": 3}},
-    "odd_rank": {"r": 67, "strength": 0.03},
-    "one_layer": {"layers_to_transform": [1], "target_modules": ["k_proj", "down_proj"]},
-    "lora_bias": {"lora_bias": True},
-    "dora": {"use_dora": True},
-    "embedding": {"target_modules": ["embed_tokens"]},
-    "head": {"target_modules": ["lm_head", "q_proj"]},
-    "dora_tables": {"target_modules": [*TABLES, "v_proj"], "use_dora": True},
-    "tied_lora": {"target_modules": ["embed_tokens"], "ensure_weight_tying": True},
-    "own_embedding": {"modules_to_save": ["embed_tokens"]},
-    "own_head": {"modules_to_save": ["lm_head"]},
-    "tied_copies": {"modules_to_save": ["embed_tokens"], "ensure_weight_tying": True},
-    "added_tokens": {"modules_to_save": TABLES, "resize": GROWN},
-    "added_half_trained": {"modules_to_save": ["embed_tokens"], "resize": GROWN},
-    "resized_only": {"resize": GROWN},
-    "shrunk": {"modules_to_save": TABLES, "resize": 410},
-    "rows": {"trainable_token_indices": [21, 30]},
-    "added_rows": {"trainable_token_indices": [GROWN - 1, 21], "resize": GROWN},
-}
-
-
-def prompt_of(length, seed=0, vocab=400):
-    return random.Random(seed).choices(range(20, vocab), k=length)
-
-
-def job_for(folder, prompt, tokens=6):
-    return Job(prompt, tokens, folder and FolderAdapter(folder), top_logprobs=1, score_from=1)
-
-
-def largest_error(model, job, result):
-    assert result.ends[0].error is None
-    wanted = torch.tensor(tiny.chosen_logprobs(model, job.prompt + result.ids))
-    return (torch.tensor(result.logprobs) - wanted).abs().max().item()
-
-
-@pytest.fixture(scope="module")
-def variants(bases, tmp_path_factory):
-    made = {}
-
-    def of(architecture, names):
-        for name in names:
-            if (architecture, name) not in made:
-                folder = tmp_path_factory.mktemp(name)
-                made[architecture, name] = tiny.make_adapter(bases(architecture), folder, len(made), **VARIANTS[name])
-        return {name: made[architecture, name] for name in names}
-
-    return of
 
 
 @pytest.mark.parametrize("path", EVERY_PATH)
@@ -113,15 +58,9 @@ def test_prefill_and_decode_equal_peft_alone_and_in_a_mixed_batch(bases, variant
 @pytest.mark.parametrize("quant", ["none", "nf4"])
 @pytest.mark.parametrize("architecture", ["qwen2", "llama"], ids=["tied", "untied"])
 def test_every_variant_in_one_batch_equals_peft(bases, variants, architecture, quant, path):
-    base, folders = bases(architecture), variants(architecture, VARIANTS) | {"base": None}
-    sizes = {name: VARIANTS.get(name, {}).get("resize") for name in folders}
-    jobs = {name: job_for(f, [*prompt_of(9), 21, 30, (sizes[name] or 400) - 1]) for name, f in folders.items()}
+    base = bases(architecture)
     with real_engine(base, quant=quant, **path) as engine:
-        results = dict(zip(jobs, run_all(engine, list(jobs.values())), strict=True))
-    errors = {}
-    for name, folder in folders.items():
-        model = tiny.reference(base, folder, quant, sizes[name], path.get("device", "cpu"))
-        errors[name] = largest_error(model, jobs[name], results[name])
+        errors = errors_of_every_variant(engine, base, variants(architecture, VARIANTS))
     tolerance = 0.02 if path.get("dtype") == "auto" else 1e-3
     assert {name: error for name, error in errors.items() if not error < tolerance} == {}
 
@@ -201,15 +140,6 @@ def test_a_base_with_some_projections_left_dense_is_served(base, adapters, tmp_p
         pass
 
 
-def test_a_planted_bug_fails_the_self_check_and_the_stock_runner_takes_over(base, adapters, monkeypatch, caplog):
-    monkeypatch.setattr(bank.Bank, "foreign_ranks", lambda self, slots: (slots * 0 + 1)[:, None, None] != self._owner)
-    job = job_for(adapters[0], prompt_of(20))
-    with caplog.at_level(logging.WARNING), real_engine(base, cpu_kernel="torch", quant="nf4") as engine:
-        assert engine.info.runner == "stock"
-        assert largest_error(tiny.reference(base, adapters[0], "nf4"), job, run_all(engine, [job])[0]) < 1e-3
-    assert "FAILED its self-check (in a mixed batch" in caplog.text
-
-
 def test_with_no_compiler_the_hub_says_so_and_serves_with_torch(base, monkeypatch, tmp_path, caplog):
     monkeypatch.setenv("CC", str(tmp_path / "no-such-compiler"))
     monkeypatch.setenv("XDG_CACHE_HOME", str(tmp_path))
@@ -225,26 +155,6 @@ def test_a_kernel_that_the_cpu_lacks_is_refused_not_run(base, monkeypatch):
         pass
 
 
-def test_a_static_step_traces_as_one_graph_and_a_failed_capture_falls_back(base, adapters, monkeypatch, caplog):
-    runners, job = [], job_for(adapters[0], prompt_of(3))
-
-    def adjust(runner):
-        runner.decoder.use_static_steps()
-        runners.append(runner)
-
-    def refuse(self, pool):
-        raise RuntimeError("operation not permitted when stream is capturing")
-
-    with real_engine(base, adjust, cpu_kernel="torch", quant="nf4") as engine:
-        (before,) = run_all(engine, [job])
-        step = runners[0].decoder.static.steps[1, 256, False]
-        with torch.no_grad():
-            torch.testing.assert_close(torch.compile(step.compute, fullgraph=True, backend="eager")(), step.compute())
-        monkeypatch.setattr(StaticStep, "__call__", refuse)
-        assert run_all(engine, [job])[0].logprobs == pytest.approx(before.logprobs, abs=1e-4)
-    assert "run eagerly from here on" in caplog.text
-
-
 def test_weights_repacked_for_the_vector_kernel_still_give_dora_the_true_base(bases, variants, monkeypatch):
     """Where the CPU lacks that kernel, its arithmetic is stood in for by undoing the repacking."""
     functional = weights.bnb.functional
@@ -253,7 +163,7 @@ def test_weights_repacked_for_the_vector_kernel_still_give_dora_the_true_base(ba
 
         def gemv(x, codes, out, state):
             twin = functional.QuantState(state.absmax, state.shape, state.code, 64, "nf4", state.dtype)
-            vars(twin).update(vars(state))
+            vars(twin).update(vars(state), absmax=state.absmax.T.flatten())  # which the inverse leaves transposed
             return x @ functional.dequantize_4bit(*functional._convert_weight_packed_for_cpu_inverse(codes, twin)).T
 
         monkeypatch.setattr(functional, "gemv_4bit", gemv)
@@ -261,11 +171,12 @@ def test_weights_repacked_for_the_vector_kernel_still_give_dora_the_true_base(ba
     job = job_for(folder, prompt_of(30))
     with real_engine(base, runners.append, quant="nf4", dtype="bfloat16", runner="packed") as engine:
         (result,) = run_all(engine, [job])
-    model, fused = tiny.reference(base, folder, "nf4", dtype=torch.bfloat16), runners[0].decoder._layers[0].groups[0]
+    model, linear = tiny.reference(base, folder, "nf4", dtype=torch.bfloat16), runners[0].decoder.base.linears[1]
     true_weight = weights.dense(weights.weight_of(model.base_model.model.model.layers[0].self_attn.k_proj.base_layer))
-    assert fused._linears[0]._repacked
-    torch.testing.assert_close(fused.dense(1), true_weight, rtol=0.02, atol=1e-3)
+    assert linear.repacked
+    torch.testing.assert_close(linear.dense(), true_weight, rtol=0.02, atol=1e-3)
     assert largest_error(model, job, result) < 0.5  # the tolerance for bfloat16 throughout
+    assert largest_error(tiny.reference(base, None, "nf4", dtype=torch.bfloat16), job, result) > 1
 
 
 @pytest.fixture(scope="module")

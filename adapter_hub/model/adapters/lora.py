@@ -6,6 +6,7 @@ import torch
 from torch import Tensor
 
 from adapter_hub.core.adapters import AdapterData, BaseInfo, Role, TensorRef
+from adapter_hub.model.weights import rows_at_once
 
 _DTYPES = {"F64": torch.float64, "F32": torch.float32, "F16": torch.float16, "BF16": torch.bfloat16}
 
@@ -27,10 +28,15 @@ class Lora:
         return None if self.bias is None else self.bias.float() * self.scale
 
     def gain(self, base: Tensor) -> Tensor:
-        """DoRA's magnitude / |W + scale * B @ A| for each output.  base: [out, in], float32."""
+        """DoRA's magnitude / |W + scale * B @ A| for each output, in float32.  base: [out, in]."""
         assert self.magnitude is not None
-        adapted = torch.addmm(base, self.b.to(base), self.a.to(base), alpha=self.scale)
-        return self.magnitude.to(base) / adapted.norm(dim=1)
+        a, b, magnitude = (part.to(base.device, torch.float32) for part in (self.a, self.b, self.magnitude))
+        at_once = rows_at_once(base)
+        norms = [
+            torch.addmm(own.float(), own_b, a, alpha=self.scale).norm(dim=1)
+            for own, own_b in zip(base.split(at_once), b.split(at_once), strict=True)
+        ]
+        return magnitude / torch.cat(norms)
 
 
 class AppliedLora:
@@ -38,7 +44,7 @@ class AppliedLora:
 
     def __init__(self, lora: Lora, device: torch.device, base: Tensor | None) -> None:
         self.a = lora.a.to(device, torch.float32, copy=True)
-        self.b = lora.b.to(device, torch.float32) * lora.scale
+        self.b = (lora.b.float() * lora.scale).to(device)
         self.bias = None if lora.scaled_bias is None else lora.scaled_bias.to(device)
         self.gain = None if base is None else lora.gain(base)
 

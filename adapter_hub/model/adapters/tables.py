@@ -11,20 +11,23 @@ BaseFunction = Callable[[Tensor], Tensor]
 
 
 class _Table:
-    def __init__(self, edits: TableEdits, base: Tensor, dtype: torch.dtype) -> None:
-        self.table = None if edits.table is None else edits.table.to(base.device, dtype, copy=True)
+    def __init__(self, edits: TableEdits, like: Tensor, base: Callable[[], Tensor]) -> None:
+        """`like` is the base's embedding table. `base` may unpack a weight, so it is called only if needed."""
+        device, dtype = like.device, like.dtype
+        self.table = None if edits.table is None else edits.table.to(device, dtype, copy=True)
         # PEFT saves a targeted table even when training left it alone.
-        if self.table is not None and self.table.shape == base.shape and self.table.equal(base.to(dtype)):
+        if self.table is not None and self.table.shape == like.shape and self.table.equal(base().to(dtype)):
             self.table = None
-        self.rows = None if edits.rows is None else edits.rows.to(base.device, dtype, copy=True)
-        self.token_ids = torch.tensor(edits.token_ids, dtype=torch.long, device=base.device)
-        weight = base if self.table is None else self.table
-        self.table_rows = len(weight)
+        self.rows = None if edits.rows is None else edits.rows.to(device, dtype, copy=True)
+        self.token_ids = torch.tensor(edits.token_ids, dtype=torch.long, device=device)
+        self.table_rows = len(like if self.table is None else self.table)
         self.vocab = max([self.table_rows, *(token + 1 for token in edits.token_ids)])
         self.lora = None
         if edits.lora:
-            dora_base = None if edits.lora.magnitude is None else self._as_projection(weight).float()
-            self.lora = AppliedLora(edits.lora, base.device, dora_base)
+            dora_base = None
+            if edits.lora.magnitude is not None:
+                dora_base = self._as_projection(base() if self.table is None else self.table)
+            self.lora = AppliedLora(edits.lora, device, dora_base)
 
     def _as_projection(self, weight: Tensor) -> Tensor:
         return weight

@@ -59,7 +59,6 @@ def check_base_exists(name: str) -> None:
     try:
         hf_hub_download(name, "config.json")
     except Exception as error:
-        raise StartupError(
-            f"The base {name} could not be fetched ({str(error).splitlines()[0]}). "
-            "Check the name and the network; for a gated or private model, run: hf auth login"
-        ) from error
+        from adapter_hub.folders.hugging_face import explain_failure  # `doctor` runs without its libraries
+
+        raise StartupError(f"The base could not be fetched. {explain_failure(error, name)}") from error

@@ -9,10 +9,10 @@ import tempfile
 from dataclasses import dataclass
 from typing import Any
 
-import psutil
 import torch
 
 from adapter_hub.errors import StartupError
+from adapter_hub.model.device import free_memory
 from adapter_hub.settings import GIB
 
 
@@ -39,13 +39,6 @@ def import_unsloth() -> Any:
     except Exception as error:
         raise StartupError(f"Unsloth cannot be imported ({error}). Use --loader transformers.") from error
     return unsloth
-
-
-def free_memory(device: torch.device) -> int:
-    if device.type == "cuda":
-        torch.cuda.empty_cache()
-        return torch.cuda.mem_get_info(device)[0]
-    return psutil.virtual_memory().available
 
 
 def _check_memory(config: Any, plan: LoadPlan, four_bit: bool) -> None:
@@ -122,5 +115,5 @@ def load_base(plan: LoadPlan) -> tuple[Any, str]:
             "Check that bitsandbytes works on this device, or choose another --loader or --quant."
         )
     for module in four_bit:
-        module.support_avx512bf16_for_cpu = False  # it would repack these weights in place; see weights.Linear
+        module.support_avx512bf16_for_cpu = False  # it would repack these weights in place; see product.Linear
     return model.eval().requires_grad_(False), quant

@@ -1,8 +1,6 @@
 """The runner that batches all sequences' new tokens, across adapters, in one pass."""
 
-from collections.abc import Iterator
-from itertools import groupby
-from typing import Any, Protocol
+from typing import Any, NamedTuple, Protocol
 
 import torch
 from torch import Tensor
@@ -12,17 +10,16 @@ from adapter_hub.core.steps import Capacity, Chunk, Outcome
 from adapter_hub.model.adapters.footprint import footprint
 from adapter_hub.model.adapters.lora import AdapterWeights, Lora, TableEdits, read_adapter
 from adapter_hub.model.adapters.tables import Embedding, Head
-from adapter_hub.model.kernels.attention import upload
-from adapter_hub.model.sampling.readout import on_device, read_out, wanted_rows
+from adapter_hub.model.batch import Batch, spans_of
+from adapter_hub.model.device import on_device, upload
+from adapter_hub.model.sampling.rows import Row, wanted_rows
+from adapter_hub.model.sampling.sampler import Sampler
 
 
 class Decoder(Protocol):
     """The layers, their KV store and the projections' LoRA."""
 
-    name: str
-    storage: torch.dtype
-
-    def allocate(self, blocks: int) -> None: ...
+    storage: torch.dtype  # of adapters and the KV store
 
     def stage(self, loras: dict[str, Lora]) -> Any: ...
 
@@ -30,48 +27,45 @@ class Decoder(Protocol):
 
     def evict(self, digest: str) -> None: ...
 
-    def forward(self, x: Tensor, chunks: list[Chunk]) -> Tensor:
-        """Embeddings to final hidden states, both [rows, hidden]. Chunks of one adapter lie together."""
+    def forward(self, x: Tensor, batch: Batch) -> Tensor:
+        """Embeddings to final hidden states, both [rows, hidden]. It may overwrite x."""
 
     def head(self, hidden: Tensor, /) -> Tensor: ...
 
     def head_weight(self) -> Tensor: ...
 
 
-def _runs(digests: list[str | None]) -> Iterator[tuple[str | None, slice]]:
-    first = 0
-    for digest, run in groupby(digests):
-        rows = slice(first, first + len(list(run)))
-        first = rows.stop
-        yield digest, rows
+class Staged(NamedTuple):
+    projections: Any
+    embedding: TableEdits
+    head: TableEdits
 
 
 class PackedRunner:
-    def __init__(self, decoder: Decoder, table: Tensor, info: BaseInfo, capacity: Capacity) -> None:
-        self.decoder, self.info, self.capacity = decoder, info, capacity
-        self._table = table
+    def __init__(self, decoder: Decoder, sampler: Sampler, table: Tensor, info: BaseInfo, capacity: Capacity) -> None:
+        self.decoder, self.sampler, self.info, self.capacity = decoder, sampler, info, capacity
+        self._table, self._device = table, table.device
         self._embeddings: dict[str | None, Embedding] = {}
         self._heads: dict[str | None, Head] = {}
 
     def footprint(self, manifest: Manifest) -> int:
         return footprint(manifest, self.info, self.decoder.storage.itemsize, self._table.dtype.itemsize)
 
-    def stage(self, data: AdapterData) -> tuple[Any, TableEdits, TableEdits]:
+    def stage(self, data: AdapterData) -> Staged:
         return self.stage_weights(read_adapter(data, self.info))
 
-    def stage_weights(self, weights: AdapterWeights) -> tuple[Any, TableEdits, TableEdits]:
-        with on_device():
-            return self.decoder.stage(weights.projections), weights.embedding, weights.head
+    def stage_weights(self, weights: AdapterWeights) -> Staged:
+        with on_device(torch.device("cpu")):
+            return Staged(self.decoder.stage(weights.projections), weights.embedding, weights.head)
 
-    def install(self, digest: str, staged: tuple[Any, TableEdits, TableEdits]) -> int:
-        projections, embedding, head = staged
-        with on_device():
-            size = self.decoder.install(digest, projections)
-            if embedding:
-                self._embeddings[digest] = Embedding(embedding, self._table, self._table.dtype)
+    def install(self, digest: str, staged: Staged) -> int:
+        with on_device(self._device):
+            size = self.decoder.install(digest, staged.projections)
+            if staged.embedding:
+                self._embeddings[digest] = Embedding(staged.embedding, self._table, lambda: self._table)
                 size += self._embeddings[digest].size
-            if head:
-                self._heads[digest] = Head(head, self.decoder.head_weight(), self._table.dtype)
+            if staged.head:
+                self._heads[digest] = Head(staged.head, self._table, self.decoder.head_weight)
                 size += self._heads[digest].size
             return size
 
@@ -81,35 +75,34 @@ class PackedRunner:
         self._heads.pop(digest, None)
 
     def release(self, key: int) -> None:
-        """A sequence has nothing here but its blocks."""
+        self.sampler.release(key)
 
     def step(self, chunks: list[Chunk]) -> list[Outcome]:
-        grouped = sorted(chunks, key=lambda chunk: chunk.job.digest or "")
-        rows, places = wanted_rows(grouped)
-        with on_device():
-            hidden = self.decoder.forward(self._embed(grouped), grouped)
+        batch = Batch(chunks)
+        rows, places = wanted_rows(batch.chunks)
+        with on_device(self._device):
+            hidden = self.decoder.forward(self._embed(batch), batch)
             if len(places) < len(hidden):
-                hidden = hidden[upload(places, hidden.device)]
-            digests = [row.chunk.job.digest for row in rows]
-            return read_out(chunks, rows, lambda part: self._logits(hidden[part], digests[part]))
+                hidden = hidden[upload(places, self._device)]
+            return self.sampler.outcomes(chunks, rows, lambda part: self._logits(hidden[part], rows[part]))
 
-    def _embed(self, chunks: list[Chunk]) -> Tensor:
-        ids = upload([token for chunk in chunks for token in chunk.tokens], self._table.device)
-        if not self._embeddings:
+    def _embed(self, batch: Batch) -> Tensor:
+        ids = upload(batch.tokens, self._device)
+        if self._embeddings.keys().isdisjoint(span.digest for span in batch.spans):
             return self._table.index_select(0, ids)
         plain = self._table.__getitem__
-        digests = [chunk.job.digest for chunk in chunks for _ in range(chunk.size)]
         parts = [
             self._embeddings[digest](ids[rows], plain) if digest in self._embeddings else plain(ids[rows])
-            for digest, rows in _runs(digests)
+            for digest, rows in batch.spans
         ]
         return torch.cat(parts)
 
-    def _logits(self, hidden: Tensor, digests: list[str | None]) -> Tensor:
+    def _logits(self, hidden: Tensor, wanted: list[Row]) -> Tensor:
         shared = self.decoder.head(hidden)
+        digests = [row.chunk.job.digest for row in wanted]
         if self._heads.keys().isdisjoint(digests):
             return shared
-        own = [(rows, self._heads.get(digest)) for digest, rows in _runs(digests)]
+        own = [(rows, self._heads.get(digest)) for digest, rows in spans_of((digest, 1) for digest in digests)]
         vocab = max(head.vocab if head else shared.shape[1] for _, head in own)
         logits = shared.new_full((len(hidden), vocab), -torch.inf)  # no row can choose another's added tokens
         for rows, head in own:

@@ -1,14 +1,16 @@
+"""The packed decoder as one C call for all layers."""
+
 import ctypes
 from array import array
 from dataclasses import dataclass
-from itertools import groupby
 
 import torch
 from torch import Tensor
 
-from adapter_hub.core.steps import BLOCK, Chunk, blocks_for
+from adapter_hub.core.steps import BLOCK
 from adapter_hub.model.adapters.lora import Lora
-from adapter_hub.model.architecture import PROJECTIONS, Architecture, DecoderWeights, projection_index
+from adapter_hub.model.architecture import PROJECTIONS, Architecture, DecoderWeights, module_number
+from adapter_hub.model.batch import Batch
 from adapter_hub.model.kernels.native import kernel as native
 from adapter_hub.model.kernels.native.packing import Packer, reserve, unpack
 from adapter_hub.model.weights import Quantized
@@ -20,9 +22,13 @@ def why_not_native(architecture: Architecture, weights: DecoderWeights) -> str |
     if any(size % 16 for size in (architecture.hidden, architecture.inner, architecture.head_dim)):
         return "the model's widths are not multiples of 16"
     matrices = [weights.head, *(weight for layer in weights.layers for weight in layer.weights)]
-    if any(isinstance(m, Quantized) and (m.block != 64 or m.shape[1] % 64) for m in matrices):
+    if any(isinstance(m, Quantized) and (m.state.blocksize != 64 or m.shape[1] % 64) for m in matrices):
         return "the model's 4-bit blocks are not whole runs of 64 inputs"
     return None
+
+
+def storage_type(compact: bool) -> torch.dtype:
+    return torch.float16 if compact else torch.float32
 
 
 @dataclass
@@ -40,10 +46,9 @@ class NativeDecoder:
     """
 
     def __init__(
-        self, shape: Architecture, weights: DecoderWeights, instructions: str, compact: bool, tied: bool
+        self, shape: Architecture, weights: DecoderWeights, instructions: str, compact: bool, tied: bool, blocks: int
     ) -> None:
-        self.name = f"{instructions} kernel"
-        self.storage = torch.float16 if compact else torch.float32
+        self.storage = storage_type(compact)
         four_bit = any(isinstance(weight, Quantized) for layer in weights.layers for weight in layer.weights)
         self.integer = compact and four_bit and instructions == native.INTEGER_PRODUCTS
         self._kernel = native.load_kernel(instructions)
@@ -64,23 +69,29 @@ class NativeDecoder:
             self._head, self._tied_head = pack.rounded(weights.head), weights.head
         else:
             self._head = pack.matrix(weights.head, exact, integer=self.integer)
+        self._kv = reserve(blocks * BLOCK * shape.kv_values * self.storage.itemsize)
         self._model = native.Model(
-            *(ctypes.addressof(self._layers), pack.vector(weights.norm), pack.vector(shape.frequencies), None),
-            *(native.FORMATS[self.storage], shape.layers, shape.hidden, shape.inner),
-            *(shape.heads, shape.kv_heads, shape.head_dim, shape.epsilon, shape.rope_scale),
+            layers=ctypes.addressof(self._layers),
+            final_norm=pack.vector(weights.norm),
+            frequencies=pack.vector(shape.frequencies),
+            kv=self._kv.data_ptr(),
+            kv_format=native.FORMATS[self.storage],
+            layer_count=shape.layers,
+            hidden=shape.hidden,
+            inner=shape.inner,
+            heads=shape.heads,
+            kv_heads=shape.kv_heads,
+            head_dim=shape.head_dim,
+            epsilon=shape.epsilon,
+            rope_scale=shape.rope_scale,
         )
-
-    def allocate(self, blocks: int) -> None:
-        self._kv = reserve(blocks * BLOCK * self._shape.kv_values * self.storage.itemsize)
-        self._model.kv = self._kv.data_ptr()
 
     def stage(self, loras: dict[str, Lora]) -> _Adapter:
         pack = Packer(self._kernel, 4 * sum(lora.a.numel() + lora.b.numel() for lora in loras.values()))
-        table = (native.Lora * (self._shape.layers * len(PROJECTIONS)))()
+        table = (native.Lora * self._shape.modules)()
         doras = {}
         for stem, lora in loras.items():
-            layer, kind = projection_index(stem)
-            index = layer * len(PROJECTIONS) + kind
+            index = module_number(stem)
             a, b = pack.matrix(lora.a, self._compact, narrow=True), pack.matrix(lora.b, self._compact)
             table[index] = native.Lora(a, b, pack.vector(lora.scaled_bias), None, lora.scale)
             if lora.magnitude is not None:
@@ -99,22 +110,25 @@ class NativeDecoder:
     def evict(self, digest: str) -> None:
         self._adapters.pop(digest, None)
 
-    def forward(self, x: Tensor, chunks: list[Chunk]) -> Tensor:
-        described, blocks, spans, row = array("q"), array("q"), array("q"), 0
-        for digest, group in groupby(chunks, lambda chunk: chunk.job.digest):
-            first = row
-            for chunk in group:
-                described.extend((row, chunk.size, chunk.start, len(blocks)))
-                blocks.extend(chunk.blocks[: blocks_for(chunk.start + chunk.size)])
-                row += chunk.size
+    def forward(self, x: Tensor, batch: Batch) -> Tensor:
+        blocks, offsets = batch.block_tables
+        chunks, spans = array("q"), array("q")
+        for chunk, row, offset in zip(batch.chunks, batch.first_rows, offsets, strict=True):
+            chunks.extend((row, chunk.size, chunk.start, offset))
+        for digest, rows in batch.spans:
             if digest:
                 adapter = self._adapters[digest]
-                spans.extend((first, row - first, ctypes.addressof(adapter.table), adapter.rank))
+                spans.extend((rows.start, rows.stop - rows.start, ctypes.addressof(adapter.table), adapter.rank))
         x = x.float().contiguous()
         if not self._kernel.hub_forward(
-            *(self._model, x.data_ptr()),
-            *(described.buffer_info()[0], len(chunks), blocks.buffer_info()[0]),
-            *(spans.buffer_info()[0], len(spans) // 4, torch.get_num_threads()),
+            self._model,
+            x.data_ptr(),
+            chunks.buffer_info()[0],
+            len(batch.chunks),
+            blocks.ctypes.data,
+            spans.buffer_info()[0],
+            len(spans) // 4,
+            torch.get_num_threads(),
         ):
             raise MemoryError
         return x

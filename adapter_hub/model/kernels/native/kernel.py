@@ -96,8 +96,13 @@ def load_kernel(instructions: str) -> c.CDLL:
     kernel.hub_unpack.argtypes = [matrix, pointer]
     kernel.hub_multiply.argtypes = [matrix, pointer, c.c_long, pointer, c.c_int]
     kernel.hub_forward.argtypes = [
-        *(c.POINTER(Model), pointer),
-        *(pointer, c.c_long, pointer),
-        *(pointer, c.c_long, c.c_int),
+        c.POINTER(Model),
+        pointer,  # x
+        pointer,  # chunks
+        c.c_long,
+        pointer,  # block tables
+        pointer,  # adapter spans
+        c.c_long,
+        c.c_int,  # threads
     ]
     return kernel

@@ -61,8 +61,9 @@ class Packer:
         width = self._lanes if narrow and outputs % self._panel else self._panel
         cells = -(-outputs // width) * width * inputs
         if isinstance(weight, Quantized):
-            packed = Matrix(self._take(cells * 9 // 16), self.vector(weight.code), Q4, inputs, outputs, width, integer)
-            self._kernel.hub_pack_q4(packed, weight.codes.data_ptr(), weight.scales.data_ptr())
+            state = weight.expanded_state(torch.float32)
+            packed = Matrix(self._take(cells * 9 // 16), self.vector(state.code), Q4, inputs, outputs, width, integer)
+            self._kernel.hub_pack_q4(packed, weight.codes.data_ptr(), state.absmax.data_ptr())
             return packed
         source = (weight if weight.dtype in FORMATS else weight.float()).contiguous()
         for number_format in (*compact, F32):

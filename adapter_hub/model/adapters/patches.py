@@ -1,0 +1,60 @@
+"""An adapter applied to the model's own modules, for the length of one forward pass."""
+
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from adapter_hub.core.adapters import BaseInfo
+from adapter_hub.model.adapters.lora import AdapterWeights, AppliedLora
+from adapter_hub.model.adapters.tables import Embedding, Head
+from adapter_hub.model.weights import dense, weight_of
+
+Forward = Callable[[Tensor], Tensor]
+Patch = Callable[[Tensor, Forward], Tensor]  # a module's input and its own forward, to its new output
+
+
+@contextmanager
+def patched(patches: dict[nn.Module, Patch]) -> Iterator[None]:
+    previous = {module: vars(module).get("forward") for module in patches}
+    for module, patch in patches.items():
+        vars(module)["forward"] = lambda x, patch=patch, forward=module.forward: patch(x, forward)
+    try:
+        yield
+    finally:
+        for module, forward in previous.items():
+            del vars(module)["forward"]
+            if forward:
+                vars(module)["forward"] = forward
+
+
+def adapter_patches(model: Any, info: BaseInfo, weights: AdapterWeights) -> tuple[dict[nn.Module, Patch], int]:
+    """The patches, and the bytes that they hold."""
+    inputs, output = model.get_input_embeddings(), model.get_output_embeddings()
+    table: Tensor = inputs.weight.data
+    patches: dict[nn.Module, Patch] = {}
+    parts: list[AppliedLora | Embedding | Head] = []
+    for stem, lora in weights.projections.items():
+        module = model.get_submodule(info.modules[stem].path)
+        base = None if lora.magnitude is None else _projection_weight(module)
+        parts.append(applied := AppliedLora(lora, table.device, base))
+        patches[module] = _adapt_projection(applied, getattr(module, "bias", None))
+    if weights.embedding:
+        parts.append(embedding := Embedding(weights.embedding, table, lambda: table))
+        scale = torch.as_tensor(getattr(inputs, "embed_scale", 1)).to(table)  # Gemma scales what it looks up
+        patches[inputs] = lambda ids, _: embedding(ids, table.__getitem__) * scale
+    if weights.head:
+        parts.append(head := Head(weights.head, table, lambda: dense(weight_of(output))))
+        patches[output] = lambda hidden, forward: head(hidden, forward, output.bias)
+    return patches, sum(part.size for part in parts)
+
+
+def _projection_weight(module: nn.Module) -> Tensor:
+    weight = dense(weight_of(module))
+    return weight.T if hasattr(module, "nf") else weight  # GPT-2's Conv1D is stored transposed
+
+
+def _adapt_projection(lora: AppliedLora, base_bias: Tensor | None) -> Patch:
+    return lambda x, forward: lora(forward(x), x, base_bias)

@@ -1,0 +1,69 @@
+"""One description of a step, which every decoder and kernel reads."""
+
+from collections.abc import Iterable, Iterator
+from functools import cached_property
+from itertools import accumulate, groupby
+from typing import NamedTuple
+
+import numpy as np
+
+from adapter_hub.core.steps import BLOCK, Chunk, blocks_for
+
+
+class Span(NamedTuple):
+    """Neighbouring rows of one adapter, or of the base."""
+
+    digest: str | None
+    rows: slice
+
+
+def spans_of(sizes: Iterable[tuple[str | None, int]]) -> Iterator[Span]:
+    first = 0
+    for digest, run in groupby(sizes, lambda pair: pair[0]):
+        rows = slice(first, first + sum(size for _, size in run))
+        first = rows.stop
+        yield Span(digest, rows)
+
+
+class Batch:
+    """All sequences' new tokens as flat rows, with each adapter's rows together.
+
+    With `padded`, what the kernels plan has the same shapes for every batch of up to that many
+    rows, as a CUDA graph needs. The padding belongs to no chunk and no span.
+    """
+
+    def __init__(self, chunks: Iterable[Chunk], padded: int = 0) -> None:
+        self.chunks = sorted(chunks, key=lambda chunk: chunk.job.digest or "")
+        self.padded = padded
+        self.spans = list(spans_of((chunk.job.digest, chunk.size) for chunk in self.chunks))
+        *self.first_rows, self.rows = accumulate((chunk.size for chunk in self.chunks), initial=0)
+
+    @property
+    def tokens(self) -> list[int]:
+        return [token for chunk in self.chunks for token in chunk.tokens]
+
+    @cached_property
+    def block_tables(self) -> tuple[np.ndarray, list[int]]:
+        """Every chunk's blocks end to end, and where each chunk's begin."""
+        blocks: list[int] = []
+        offsets = []
+        for chunk in self.chunks:
+            offsets.append(len(blocks))
+            blocks += chunk.blocks[: blocks_for(chunk.start + chunk.size)]
+        return np.array(blocks, np.int64), offsets
+
+    @cached_property
+    def positions(self) -> np.ndarray:
+        starts = [chunk.start - row for chunk, row in zip(self.chunks, self.first_rows, strict=True)]
+        return np.arange(self.rows) + self._for_each_row(starts)
+
+    @cached_property
+    def slots(self) -> np.ndarray:
+        """Where each row's key and value go in the KV store."""
+        return self.slots_at(self._for_each_row(self.block_tables[1]), self.positions)
+
+    def slots_at(self, table_offsets: np.ndarray, positions: np.ndarray) -> np.ndarray:
+        return self.block_tables[0][table_offsets + positions // BLOCK] * BLOCK + positions % BLOCK
+
+    def _for_each_row(self, values: list[int]) -> np.ndarray:
+        return np.array(values, np.int64).repeat([chunk.size for chunk in self.chunks])

@@ -1,0 +1,64 @@
+"""Moving values to a device, and what its failures mean."""
+
+from collections.abc import Iterator
+from contextlib import contextmanager
+
+import psutil
+import torch
+from torch import Tensor
+
+from adapter_hub.errors import DeviceLost, OutOfMemory
+
+
+def upload(values: object, device: torch.device, dtype: torch.dtype = torch.long) -> Tensor:
+    """Copy to the device without waiting for the work queued there."""
+    return for_upload(values, device, dtype).to(device, non_blocking=True)
+
+
+def for_upload(values: object, device: torch.device, dtype: torch.dtype = torch.long) -> Tensor:
+    tensor = torch.as_tensor(values, dtype=dtype)
+    return tensor.pin_memory() if device.type == "cuda" else tensor  # or the copy may wait
+
+
+def synchronize(device: torch.device) -> None:
+    if device.type == "cuda":
+        torch.cuda.synchronize(device)
+
+
+def free_memory(device: torch.device) -> int:
+    if device.type == "cuda":
+        torch.cuda.empty_cache()
+        return torch.cuda.mem_get_info(device)[0]
+    return psutil.virtual_memory().available
+
+
+def is_out_of_memory(error: BaseException) -> bool:
+    words = ("out of memory", "can't allocate memory", "Cannot allocate memory")
+    return isinstance(error, MemoryError | torch.OutOfMemoryError) or any(word in str(error) for word in words)
+
+
+def check_alive(device: torch.device) -> None:
+    """After an illegal access or a failed card, every later CUDA call in the process fails."""
+    try:
+        synchronize(device)
+    except RuntimeError as error:
+        raise DeviceLost(
+            f"The GPU failed ({str(error).splitlines()[0]}), and this process cannot use it again. "
+            "Restart the hub. If it recurs, add --gpu-kernel torch, and run: adapter-hub doctor"
+        ) from error
+
+
+@contextmanager
+def on_device(device: torch.device) -> Iterator[None]:
+    """No gradients. Running out of memory is one error, and a device that has failed is another."""
+    try:
+        with torch.no_grad():
+            yield
+    except Exception as error:
+        check_alive(device)
+        if not is_out_of_memory(error):
+            raise
+        raise OutOfMemory(
+            "The device ran out of memory for this request even on its own. "
+            "Shorten it, or restart the hub with a smaller --kv-memory or --adapter-memory."
+        ) from error

@@ -1,0 +1,138 @@
+"""Plans and launches the LoRA kernel and the fused small operations."""
+
+from collections.abc import Mapping
+from dataclasses import dataclass
+from typing import Any, NamedTuple
+
+import numpy as np
+import torch
+import triton
+from torch import Tensor
+
+from adapter_hub.model.adapters.placed import TABLE_FIELDS, PlacedAdapter
+from adapter_hub.model.batch import Batch
+from adapter_hub.model.kernels.interface import PADDED_RANK, LayerKV, Projection, Upload
+from adapter_hub.model.kernels.triton import fused, lora
+from adapter_hub.model.kernels.triton.launch import Launcher, tile_size
+
+_SPLIT_BELOW = 512  # rows; more have enough tiles to fill the card
+
+
+@dataclass(frozen=True)
+class LoraTiles:
+    tiles: Tensor  # [tiles, 3]: first row, rows, and the address of their adapter's table
+    places: Tensor  # [rows, 2]: position and slot
+    rank_stride: int  # 0 where no row has an adapter
+    splits: int
+
+
+class Projected(NamedTuple):
+    """The base's product, and what `lora.adapted` needs to finish it."""
+
+    y: Tensor | None
+    bias: Tensor | None
+    shrunk: Tensor | None
+    first_module: int
+    splits: int
+    rank_stride: int
+
+
+class TritonLayers:
+    def __init__(self, launcher: Launcher, rope: Tensor, epsilon: float, modules: int) -> None:
+        self._launcher, self._rope, self._epsilon = launcher, rope, epsilon
+        self._no_adapter = torch.zeros(modules, TABLE_FIELDS, dtype=torch.long, device=launcher.device)
+
+    def plan(self, batch: Batch, adapters: Mapping[str, PlacedAdapter], upload: Upload) -> LoraTiles:
+        tiles, most = [], lora.TILE_ROWS.value
+        for digest, rows in batch.spans:
+            table = (adapters[digest].table if digest else self._no_adapter).data_ptr()
+            tiles += [(first, min(most, rows.stop - first), table) for first in range(rows.start, rows.stop, most)]
+        tiles += [(0, 0, 0)] * (batch.padded - len(tiles))
+        rank = max((adapters[digest].rank for digest, _ in batch.spans if digest), default=0)
+        return LoraTiles(
+            tiles=upload(np.array(tiles)),
+            places=upload(np.stack([batch.positions, batch.slots], 1), capacity=batch.padded),
+            rank_stride=PADDED_RANK if batch.padded else triton.cdiv(rank, 16) * 16,
+            splits=lora.MOST_SPLITS.value if max(batch.rows, batch.padded) < _SPLIT_BELOW else 1,
+        )
+
+    def project(self, x: Tensor, projection: Projection, metadata: LoraTiles) -> Projected:
+        launcher, (rows, inputs) = self._launcher, x.shape
+        at_once = launcher.tiling.columns
+        splits = min(metadata.splits, triton.cdiv(inputs, at_once))
+        shrunk = launcher.scratch(rows, lora.MOST_PARTS.value, splits, max(1, metadata.rank_stride))
+        if metadata.rank_stride:
+            launcher(
+                lora.shrink,
+                (len(metadata.tiles), len(projection.sizes), splits),
+                x=x,
+                shrunk=shrunk,
+                tiles=metadata.tiles,
+                first_module=projection.first_module,
+                rank_stride=metadata.rank_stride,
+                INPUTS=inputs,
+                K=at_once,
+            )
+        y = projection.product(x)
+        return Projected(y, projection.bias, shrunk, projection.first_module, splits, metadata.rank_stride)
+
+    def _finish(self, kernel: Any, programs: int, projected: Projected, metadata: LoraTiles, **more: Any) -> None:
+        grid = (len(metadata.tiles), programs)
+        self._launcher(kernel, grid, tiles=metadata.tiles, num_stages=1, **projected._asdict() | more)
+
+    def add_and_norm(
+        self, residual: Tensor, projected: Projected | None, weight: Tensor, metadata: LoraTiles
+    ) -> Tensor:
+        launcher, (rows, hidden) = self._launcher, residual.shape
+        out = torch.empty_like(residual)
+        programs = triton.cdiv(hidden, launcher.tiling.columns)
+        self._finish(
+            fused.add_and_norm,
+            programs,
+            projected or Projected(None, None, None, 0, 0, 0),
+            metadata,
+            residual=residual,
+            weight=weight,
+            out=out,
+            squares=launcher.scratch(rows, tile_size(programs)),
+            counters=launcher.counters,
+            epsilon=self._epsilon,
+            HIDDEN=hidden,
+            N=launcher.tiling.columns,
+            PROGRAMS=tile_size(programs),
+        )
+        return out
+
+    def rotate_and_store(
+        self, qkv: Projected, q_norm: Tensor | None, k_norm: Tensor | None, kv: LayerKV, metadata: LoraTiles
+    ) -> Tensor:
+        assert qkv.y is not None
+        _, kv_heads, dim = kv.keys.shape
+        every_head = qkv.y.shape[1] // dim
+        q = qkv.y.new_empty(len(qkv.y), every_head - 2 * kv_heads, dim)
+        self._finish(
+            fused.rotate_and_store,
+            every_head,
+            qkv,
+            metadata,
+            places=metadata.places,
+            rope=self._rope,
+            q_norm=q_norm,
+            k_norm=k_norm,
+            q=q,
+            keys=kv.keys,
+            values=kv.values,
+            epsilon=self._epsilon,
+            HEADS=q.shape[1],
+            KV_HEADS=kv_heads,
+            DIM=dim,
+            H=tile_size(dim) // 2,
+        )
+        return q
+
+    def activate(self, gate_up: Projected, metadata: LoraTiles) -> Tensor:
+        assert gate_up.y is not None
+        inner, columns = gate_up.y.shape[1] // 2, self._launcher.tiling.columns
+        out = gate_up.y.new_empty(len(gate_up.y), inner)
+        self._finish(fused.activate, triton.cdiv(inner, columns), gate_up, metadata, out=out, INNER=inner, N=columns)
+        return out

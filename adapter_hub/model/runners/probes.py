@@ -1,0 +1,65 @@
+"""Seeded adapters and made-up steps, for checking and timing a runner."""
+
+from collections.abc import Iterator, Mapping, Sequence
+from contextlib import contextmanager
+from dataclasses import dataclass
+from typing import Any, cast
+
+import torch
+
+from adapter_hub.core.adapters import AdapterHandle, BaseInfo
+from adapter_hub.core.jobs import Job
+from adapter_hub.core.steps import Chunk, blocks_for
+from adapter_hub.model.adapters.lora import AdapterWeights, Lora, TableEdits
+
+
+@dataclass(frozen=True)
+class _Installed:
+    digest: str
+
+
+def probe_job(digest: str | None, prompt: list[int], **options: Any) -> Job:
+    """For an adapter that was installed directly, and so is never read."""
+    return Job(prompt, 1, cast(AdapterHandle, _Installed(digest)) if digest else None, **options)
+
+
+def probe_weights(info: BaseInfo, rank: int, seed: int, strength: float = 0.2) -> AdapterWeights:
+    """LoRA on every projection, which adds about `strength` times its input's size to each output."""
+    generator = torch.Generator().manual_seed(seed)
+    loras = {
+        stem: Lora(
+            a=torch.randn(rank, module.inputs, generator=generator) / module.inputs**0.5,
+            b=torch.randn(module.outputs, rank, generator=generator) * strength / 2 / rank**0.5,
+            scale=2.0,
+        )
+        for stem, module in info.modules.items()
+        if stem not in (info.embedding, info.head)
+    }
+    return AdapterWeights(loras, TableEdits(), TableEdits())
+
+
+@contextmanager
+def installed(runner: Any, adapters: Mapping[str, AdapterWeights]) -> Iterator[None]:
+    try:
+        for digest, weights in adapters.items():
+            runner.install(digest, runner.stage_weights(weights))
+        yield
+    finally:
+        for digest in adapters:
+            runner.evict(digest)
+
+
+def probe_tokens(length: int, vocab: int) -> list[int]:
+    return [(7 + 37 * position) % min(vocab, 1000) for position in range(length)]
+
+
+def probe_chunk(key: int, digest: str | None, tokens: list[int], start: int, end: int, store: int) -> Chunk:
+    """Sequence number `key` reading `tokens[start:end]`. Its blocks wrap around a small store."""
+    own = blocks_for(len(tokens))
+    blocks = [(key * own + index) % store for index in range(own)]
+    return Chunk(key, probe_job(digest, tokens), tokens, start, end, blocks)
+
+
+def decode_step(digests: Sequence[str | None], rows: int, tokens: list[int], store: int) -> list[Chunk]:
+    length = len(tokens)
+    return [probe_chunk(key, digests[key % len(digests)], tokens, length - 1, length, store) for key in range(rows)]

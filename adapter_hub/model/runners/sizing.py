@@ -1,0 +1,48 @@
+"""Plans the KV store and a step's limits, before anything is built."""
+
+import logging
+
+import torch
+
+from adapter_hub.core.adapters import BaseInfo
+from adapter_hub.core.steps import BLOCK, Capacity, blocks_for
+from adapter_hub.errors import StartupError
+from adapter_hub.model.device import free_memory
+from adapter_hub.settings import GIB, MIB, Settings
+
+log = logging.getLogger(__name__)
+
+
+def step_tokens(settings: Settings, info: BaseInfo) -> int:
+    return settings.step_tokens or (384 if info.device == "cpu" else 2048)
+
+
+def kv_budget(free: int, on_gpu: bool, adapter_memory: int) -> int:
+    """A GPU's store takes what adapters and a step's activations leave. A CPU's shares the machine."""
+    if on_gpu:
+        return free - min(adapter_memory, free // 2) - min(2 * GIB, free // 4)
+    return min(free // 4, 4 * GIB)
+
+
+def plan_capacity(settings: Settings, info: BaseInfo, token_bytes: int) -> tuple[Capacity, int]:
+    """The capacity, and the context that fits in it."""
+    on_gpu, block_bytes = info.device != "cpu", BLOCK * token_bytes
+    budget = settings.kv_memory or kv_budget(free_memory(torch.device(info.device)), on_gpu, settings.adapter_memory)
+    blocks, context = budget // block_bytes, info.context
+    if blocks < blocks_for(context):
+        if settings.max_seq or blocks < 2:
+            raise StartupError(
+                f"A context of {context} tokens needs {blocks_for(context) * block_bytes / MIB:.0f} MiB of KV "
+                f"memory, and there is {budget / MIB:.0f} MiB. Lower --max-seq, or raise --kv-memory."
+            )
+        context = blocks * BLOCK
+        log.warning("The context is %d tokens, which is what the KV memory holds.", context)
+    capacity = Capacity(
+        max_sequences=settings.max_batch,
+        step_tokens=step_tokens(settings, info),
+        blocks=blocks,
+        block_bytes=block_bytes,
+        shares_blocks=settings.prefix_cache,
+        draft_rows=(64 if on_gpu else 18) if settings.speculation else 0,
+    )
+    return capacity, context

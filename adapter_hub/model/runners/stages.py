@@ -1,0 +1,118 @@
+"""The packed runners that could serve a base, fastest first. Each is whole when it is built."""
+
+import logging
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass
+from functools import cached_property
+from typing import Any
+
+import torch
+from msgspec.structs import replace
+
+from adapter_hub.core.adapters import BaseInfo
+from adapter_hub.core.steps import Capacity
+from adapter_hub.model.architecture import read_architecture, read_weights
+from adapter_hub.model.kernels.interface import Kernels
+from adapter_hub.model.kernels.native.decoder import NativeDecoder, storage_type, why_not_native
+from adapter_hub.model.kernels.reference.attention import TorchAttention
+from adapter_hub.model.kernels.reference.layers import TorchLayers
+from adapter_hub.model.kernels.triton.support import TRITON
+from adapter_hub.model.runners import graphs
+from adapter_hub.model.runners.decoder import DeviceBase, LayerDecoder
+from adapter_hub.model.runners.packed import Decoder, PackedRunner
+from adapter_hub.model.runners.self_check import check_blocks, check_length
+from adapter_hub.model.runners.sizing import plan_capacity
+from adapter_hub.model.runners.tuning import Tuner, Tuning
+from adapter_hub.model.sampling.draws import Draw, draw
+from adapter_hub.model.sampling.sampler import Sampler
+from adapter_hub.settings import Settings
+
+log = logging.getLogger(__name__)
+
+
+@dataclass(frozen=True)
+class Stage:
+    name: str
+    build: Callable[[], PackedRunner]
+    step_rows: tuple[int, ...] = (1,)  # sizes of step that run code of their own
+
+
+class Stages:
+    def __init__(self, model: Any, info: BaseInfo, settings: Settings, kernel: str | None) -> None:
+        """`kernel` is TRITON, an instruction set for the native kernel, or None for torch alone."""
+        self._info, self._settings, self._kernel = info, settings, kernel
+        self._shape, self._weights = read_architecture(model.config), read_weights(model)
+        self._table = model.get_input_embeddings().weight.data
+        self._graph_sizes = graphs.graph_sizes(max(64, settings.max_batch))
+
+    def __iter__(self) -> Iterator[Stage]:
+        if self._kernel == TRITON:
+            if self._settings.cuda_graphs and graphs.can_capture(self._table.device):
+                yield Stage("CUDA graphs", lambda: self._triton(self._graph_sizes), (*self._graph_sizes, 128, 256))
+            yield Stage("Triton", self._triton, (1, 16) if self._info.device == "cpu" else (1, 16, 32, 64, 256))
+        elif self._kernel:
+            if reason := why_not_native(self._shape, self._weights):
+                log.warning("Serving with torch, without the faster CPU kernel: %s.", reason)
+            else:
+                yield Stage(f"the {self._kernel} kernel", self._native)
+        yield Stage("torch", lambda: self._runner("torch", self._decoder(self._reference), self._planned))
+
+    def _plan(self, storage: torch.dtype) -> tuple[Capacity, int]:
+        return plan_capacity(self._settings, self._info, self._shape.kv_values * storage.itemsize)
+
+    @cached_property
+    def _planned(self) -> tuple[Capacity, int]:
+        return self._plan(self._table.dtype)
+
+    @cached_property
+    def _base(self) -> DeviceBase:
+        capacity, context = self._planned
+        blocks, positions = max(capacity.blocks, check_blocks(self._info)), max(context, check_length(self._info))
+        return DeviceBase(self._shape, self._weights, blocks, positions)
+
+    def _runner(
+        self, name: str, decoder: Decoder, planned: tuple[Capacity, int], draw: Draw = draw, rounding: str = ""
+    ) -> PackedRunner:
+        capacity, context = planned
+        info = replace(
+            self._info, runner=f"packed ({name})", context=context, precision=self._info.precision + rounding
+        )
+        return PackedRunner(decoder, Sampler(draw), self._table, info, capacity)
+
+    def _native(self) -> PackedRunner:
+        assert self._kernel
+        compact = self._settings.dtype == "auto"
+        planned = self._plan(storage_type(compact))
+        blocks = max(planned[0].blocks, check_blocks(self._info))
+        decoder = NativeDecoder(self._shape, self._weights, self._kernel, compact, self._info.tied, blocks)
+        rounding = ", float16 adapters and KV" * compact + ", 16-bit integer products" * decoder.integer
+        return self._runner(f"{self._kernel} kernel", decoder, planned, rounding=rounding)
+
+    @cached_property
+    def _reference(self) -> Tuning:
+        base = self._base
+        kernels = Kernels(TorchAttention(), TorchLayers(base.rope, base.shape.epsilon, base.dtype))
+        return Tuning(base.torch_products(), kernels, kernels)
+
+    def _decoder(self, tuning: Tuning) -> LayerDecoder:
+        short = self._graph_sizes[-1]
+        return LayerDecoder(
+            self._base, tuning.products, lambda rows: tuning.short_steps if rows <= short else tuning.long_steps
+        )
+
+    def _triton(self, graph_sizes: tuple[int, ...] = ()) -> PackedRunner:
+        from adapter_hub.model.runners.triton_parts import triton_parts
+
+        tuning, triton_draw = triton_parts(self._base, self._reference.products)
+        own = tuning.short_steps
+        if self._settings.gpu_kernel == "auto":
+            info = replace(self._info, context=self._planned[1])
+            tuner = Tuner(self._base, info, self._planned[0], max(graph_sizes, default=0))
+            tuning = tuner.tune(tuning, self._reference)
+        eager = self._decoder(tuning)
+        replayed = graph_sizes and tuning.short_steps == own  # torch's kernels change shape with the batch
+        decoder: Decoder = graphs.GraphDecoder(eager, graph_sizes) if replayed else eager
+        name = (
+            "Triton" + (", CUDA graphs" if replayed else "") + (", interpreted" if self._info.device == "cpu" else "")
+        )
+        return self._runner("; ".join([name, *tuning.exceptions]), decoder, self._planned, triton_draw)

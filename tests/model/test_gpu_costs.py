@@ -1,0 +1,131 @@
+"""What a step of Qwen2.5-7B's shape would ask of a card. These are counts, and say nothing of speed."""
+
+import dataclasses
+import json
+import os
+import subprocess
+import sys
+
+import pytest
+import torch
+
+from adapter_hub.core.jobs import Sampling
+from adapter_hub.model.adapters.lora import Lora, TableEdits
+from adapter_hub.model.adapters.tables import Head
+from adapter_hub.model.runners import graphs
+from adapter_hub.model.runners.probes import decode_step
+from tests.support.launches import CARDS, HIDDEN, KV, SHAPES, VOCAB, meta, tracing, weightless_runner
+
+LAYERS, CONTEXT, RANK = 28, 1000, 16
+SHARED_MEMORY = {75: 64, 80: 163, 89: 99, 90: 227, 120: 99}  # KiB for one block, from CUDA's programming guide
+ADAPTERS = tuple("abcdefgh")
+SAMPLINGS = {
+    "greedy": Sampling(),
+    "sampled": Sampling(0.7, top_p=0.8, top_k=20, repetition_penalty=1.1, frequency_penalty=0.1),
+}
+
+
+def nf4_bytes(outputs, inputs):
+    return outputs * inputs * (1 / 2 + 1 / 64 + 4 / 64 / 256)
+
+
+def least_bytes(rows, adapters):
+    """The weights, the head, each row's keys and values, and the step's adapters, each read once."""
+    layer = sum(nf4_bytes(*shape) + adapters * 2 * RANK * sum(shape) for shape in SHAPES) + rows * CONTEXT * 4 * KV
+    return LAYERS * layer + 2 * VOCAB * HIDDEN
+
+
+def launch_bytes(launch, rows, adapters):
+    """Each tensor once, and partial sums written and read. What programs read again is taken to be in the cache."""
+    given, name = launch.arguments, launch.kernel.__name__
+    sizes = {key: value.nbytes for key, value in given.items() if isinstance(value, torch.Tensor)}
+    for small in ("counters", "rope", "block_tables"):  # a few entries of each
+        sizes[small] = min(sizes.get(small, 0), 8 * rows * 64)
+    if "keys" in sizes:
+        sizes["keys"] = sizes["values"] = rows * (CONTEXT if name == "_attend" else 1) * 2 * KV
+    if sizes.get("shrunk"):
+        sizes["shrunk"] = sizes["shrunk"] * RANK / given["rank_stride"]
+    for twice in ("partials", "partial_scales", "squares", "residual"):
+        sizes[twice] = 2 * sizes.get(twice, 0)
+    if name == "_attend":  # one token's heads, for each span that a context of this length uses
+        spans = min(launch.grid[2], -(-CONTEXT // given["least_span"]))
+        sizes["partial_sums"] = 2 * rows * spans * HIDDEN * 4
+    elif name == "_multiply":
+        sizes["weights"] = nf4_bytes(given["WIDTH"], given["INPUTS"])
+    elif name == "shrink":
+        sizes["a"] = adapters * launch.grid[1] * RANK * given["INPUTS"] * 2
+    elif given.get("y") is not None:
+        sizes["b"] = adapters * RANK * given["y"].shape[1] * 2
+    return sum(sizes.values())
+
+
+class Rerun:
+    def capture(self, work):
+        return work, work()
+
+
+@pytest.fixture(scope="module")
+def runner():
+    runner = weightless_runner(adapters=ADAPTERS, rank=RANK)
+    with tracing(), pytest.MonkeyPatch.context() as patch:
+        patch.setattr(graphs, "Recorder", Rerun)
+        runner.decoder = graphs.GraphDecoder(runner.decoder, (1, 16, 64))
+    return runner
+
+
+@pytest.mark.parametrize("sampling", SAMPLINGS)
+@pytest.mark.parametrize("rows", [1, 16, 64])
+def test_a_decode_step_takes_few_operations_and_bytes_and_waits_once(runner, rows, sampling):
+    chunks = decode_step(ADAPTERS, rows, list(range(CONTEXT)), 20_000)
+    for chunk in chunks:
+        chunk.job = dataclasses.replace(chunk.job, sampling=SAMPLINGS[sampling], vocab_limit=151_665)
+    with tracing() as trace:
+        runner.step(chunks)
+    adapters = min(rows, len(ADAPTERS))
+    moved = sum(size for _, size in trace.operations) + sum(launch_bytes(one, rows, adapters) for one in trace.launches)
+    operations, least = len(trace.operations) + len(trace.launches), least_bytes(rows, adapters)
+    print(f"\n{rows} rows, {sampling}: {operations} operations, {moved / 1e9:.2f} GB of at least {least / 1e9:.2f}")
+    assert operations <= 400
+    assert least < moved <= 1.25 * least
+    assert trace.waits == 1
+
+
+def test_log_probabilities_biases_and_grammars_add_no_wait_and_nothing_for_each_row(runner):
+    def trace_of(rows):
+        chunks = decode_step(ADAPTERS, rows, list(range(CONTEXT)), 20_000)
+        for chunk in chunks:
+            sampling = Sampling(chunk.key % 2, presence_penalty=1, logit_bias={5: 1.0})
+            chunk.job = dataclasses.replace(chunk.job, sampling=sampling, top_logprobs=5, watch_ids=[1, 2])
+            chunk.allowed = b"\xff" * (VOCAB // 8)
+        with tracing() as trace:
+            runner.step(chunks)
+        return len(trace.operations), trace.waits
+
+    assert trace_of(16) == trace_of(64) and trace_of(64)[1] == 1
+
+
+def test_an_adapter_takes_its_own_size_whatever_else_is_installed():
+    runner = weightless_runner(layers=2, adapters=ADAPTERS, rank=7)
+    for adapter in runner.decoder.adapters.values():
+        assert adapter.size == pytest.approx(2 * 2 * 7 * sum(map(sum, SHAPES)), rel=1e-3)
+
+
+@pytest.mark.parametrize("dora", [False, True])
+def test_an_adapter_on_the_head_never_copies_the_head(dora):
+    head = meta(VOCAB, HIDDEN, dtype=torch.bfloat16)
+    lora = Lora(meta(RANK, HIDDEN), meta(VOCAB, RANK), 2.0, magnitude=meta(VOCAB) if dora else None)
+    with tracing() as trace:
+        Head(TableEdits(lora), head, lambda: head)
+    assert max(size for _, size in trace.operations) < head.nbytes / 5
+
+
+def test_each_kernel_compiles_for_each_card_within_its_shared_memory():
+    environment = {name: value for name, value in os.environ.items() if name != "TRITON_INTERPRET"}
+    command = [sys.executable, "-m", "tests.support.compile_kernels"]
+    result = subprocess.run(command, env=environment, capture_output=True, text=True, timeout=1200)
+    assert result.returncode == 0, result.stderr
+    rows = [json.loads(line) for line in result.stdout.splitlines()]
+    print("", *(" ".join(f"{key}={value}" for key, value in row.items()) for row in rows), sep="\n")
+    kernels = {"_attend", "_multiply", "_draw", "shrink", "add_and_norm", "rotate_and_store", "activate"}
+    assert {(row["capability"], row["kernel"]) for row in rows} == {(card, name) for card in CARDS for name in kernels}
+    assert [row for row in rows if row["shared"] > SHARED_MEMORY[row["capability"]] << 10] == []

@@ -1,0 +1,257 @@
+"""Each Triton kernel against the torch reference, with a card's tile sizes: interpreted, or on the card."""
+
+import re
+
+import bitsandbytes as bnb
+import numpy as np
+import pytest
+import torch
+
+from adapter_hub.core.jobs import Sampling
+from adapter_hub.core.steps import BLOCK, Chunk, blocks_for
+from adapter_hub.model.adapters.lora import Lora
+from adapter_hub.model.adapters.placed import StagedAdapter
+from adapter_hub.model.batch import Batch
+from adapter_hub.model.device import upload
+from adapter_hub.model.kernels.interface import AttentionOptions, LayerKV, Projection
+from adapter_hub.model.kernels.reference.attention import TorchAttention
+from adapter_hub.model.kernels.reference.layers import TorchLayers
+from adapter_hub.model.kernels.triton.attention import TritonAttention
+from adapter_hub.model.kernels.triton.draws import TritonDraw
+from adapter_hub.model.kernels.triton.launch import Launcher, tiling_for
+from adapter_hub.model.kernels.triton.layers import TritonLayers
+from adapter_hub.model.kernels.triton.nf4 import TritonProduct, can_multiply
+from adapter_hub.model.kernels.triton.nf4_lookup import lookup_ptx
+from adapter_hub.model.runners.probes import probe_job
+from adapter_hub.model.sampling.draws import draw, settings_of
+from adapter_hub.model.weights import Quantized, dense
+from tests.support.interpreter import DEVICE, INTERPRETED, fenced, quicker
+
+DTYPES = [torch.float32, torch.float16, *([] if INTERPRETED else [torch.bfloat16])]
+TOLERANCE = {torch.float32: 2e-5, torch.float16: 4e-3, torch.bfloat16: 3e-2}  # of the largest value
+BLOCKS = 64
+
+
+@pytest.fixture(autouse=True)
+def seeded():
+    torch.manual_seed(0)
+    with quicker():
+        yield
+
+
+def launcher_for(dtype):
+    return Launcher(DEVICE, tiling_for(90, 132, dtype)) if INTERPRETED else Launcher.on(DEVICE, dtype)
+
+
+def noise(*shape, dtype=torch.float32):
+    return torch.randn(shape).to(DEVICE, dtype)
+
+
+def to_device(values, capacity=0):
+    return upload(values, DEVICE)
+
+
+def assert_near(actual, wanted, dtype):
+    assert (actual.float() - wanted.float()).abs().max() <= TOLERANCE[dtype] * wanted.abs().max()
+
+
+def batch_of(*sequences):
+    """Each is (adapter, tokens already stored, new tokens), in blocks scattered over the store."""
+    free = torch.randperm(BLOCKS).tolist()
+    return Batch(
+        Chunk(key, probe_job(digest, []), [], old, old + new, [free.pop() for _ in range(blocks_for(old + new))])
+        for key, (digest, old, new) in enumerate(sequences)
+    )
+
+
+def empty_store(kv_heads, dim, dtype):
+    return LayerKV(*torch.full((2, BLOCKS * BLOCK, kv_heads, dim), torch.nan, dtype=dtype, device=DEVICE))
+
+
+def plain_attention(q, kv, batch, options):
+    """One row and one head at a time, in float64."""
+    out = torch.empty(q.shape, dtype=torch.float64, device=DEVICE)
+    for chunk, first in zip(batch.chunks, batch.first_rows, strict=True):
+        for row, position in enumerate(range(chunk.start, chunk.end), first):
+            seen = range(max(0, position + 1 - (options.window or 9999)), position + 1)
+            slots = [chunk.blocks[at // BLOCK] * BLOCK + at % BLOCK for at in seen]
+            k, v = (store[slots].double().repeat_interleave(q.shape[1] // store.shape[1], 1) for store in kv)
+            scores = (k * q[row]).sum(2) * options.scale
+            weights = (options.soft_cap * (scores / options.soft_cap).tanh() if options.soft_cap else scores).exp()
+            sink = 0 if options.sinks is None else options.sinks.double().exp()
+            out[row] = ((weights / (weights.sum(0) + sink))[..., None] * v).sum(0)
+    return out.flatten(1)
+
+
+@pytest.mark.parametrize("dtype", DTYPES, ids=str)
+@pytest.mark.parametrize(
+    ("heads", "kv_heads", "dim", "extras"),
+    [
+        (7, 1, 32, {}),
+        (4, 2, 24, {"window": 21, "sinks": True}),
+        (2, 2, 16, {"soft_cap": 2.0, "window": 150, "sinks": True}),
+    ],
+)
+def test_attention_on_ragged_lengths_and_block_edges(dtype, heads, kv_heads, dim, extras):
+    lengths = [(0, 1), (15, 1), (16, 1), (63, 2), (128, 1), (299, 1), (14, 5), (30, 35)]
+    batch, kv = batch_of(*((None, *pair) for pair in lengths)), empty_store(kv_heads, dim, dtype)
+    for chunk, table in zip(batch.chunks, batch.block_tables[1], strict=True):
+        for store in kv:
+            store[batch.slots_at(table, np.arange(chunk.end))] = noise(chunk.end, kv_heads, dim, dtype=dtype)
+    options = AttentionOptions(dim**-0.5, **extras | {"sinks": noise(heads) + 2 if extras else None})
+    q = noise(batch.rows, heads, dim, dtype=dtype)
+    reference, kernel = TorchAttention(), TritonAttention(launcher_for(dtype), heads, kv_heads, 512)
+    wanted = reference(q, kv, reference.plan(batch, to_device), options)
+    assert_near(wanted, plain_attention(q, kv, batch, options), dtype)
+    with fenced():
+        assert_near(kernel(q, kv, kernel.plan(batch, to_device), options), wanted, dtype)
+
+
+class Layers:
+    """Both sets of kernels on one batch, whose adapters have different ranks, modules and features."""
+
+    INPUTS, DIM = 304, 24
+
+    def __init__(self, dtype, sizes, overflowing=False):
+        self.dtype, self.sizes = dtype, sizes
+        self.batch = batch_of(("a", 3, 17), (None, 15, 2), ("b", 0, 1), ("c", 31, 3), ("a", 16, 1))
+        options = {"a": (1, {}), "b": (35, {"bias": True}), "c": (16, {"magnitude": True})}
+        self.adapters = {}
+        for name, (rank, more) in options.items():
+            loras = {
+                number: Lora(
+                    torch.randn(rank, self.INPUTS) / 17,
+                    torch.randn(size, rank) * (4e4 if overflowing and name == "b" else rank**-0.5),
+                    2.0,
+                    **{part: torch.randn(size) + 3 for part in more},
+                )
+                for number, size in enumerate(sizes, 2)
+                if (name, number) != ("c", 3)
+            }
+            weight = lambda number: noise(sizes[number - 2], self.INPUTS) / 9  # noqa: E731
+            self.adapters[name] = StagedAdapter(loras, dtype).place(DEVICE, 6, weight)
+        angles = noise(40, self.DIM // 2)
+        rope = torch.stack([angles.cos(), angles.sin()], 1)
+        self.reference = TorchLayers(rope, 1e-5, dtype)
+        self.triton = TritonLayers(launcher_for(dtype), rope, 1e-5, 6)
+        self.x, self.y = (
+            noise(self.batch.rows, self.INPUTS, dtype=dtype),
+            noise(self.batch.rows, sum(sizes), dtype=dtype),
+        )
+        self.projection = Projection(lambda _: self.y.clone(), 2, sizes, noise(sum(sizes), dtype=dtype))
+
+    def both(self, finish):
+        results = []
+        placed = [vars(lora).values() for one in self.adapters.values() for lora in one.modules.values()]
+        tables = [self.triton._no_adapter, *(one.table for one in self.adapters.values())]
+        with fenced(*tables, *(part for parts in placed for part in parts)):
+            for kernels in (self.triton, self.reference):
+                metadata = kernels.plan(self.batch, self.adapters, to_device)
+                results.append(finish(kernels, kernels.project(self.x, self.projection, metadata), metadata))
+        return zip(*results, strict=True)
+
+
+@pytest.mark.parametrize("dtype", DTYPES, ids=str)
+@pytest.mark.parametrize("adds", [True, False])
+def test_lora_with_the_residual_and_its_norm(dtype, adds):
+    layers = Layers(dtype, (560,))
+    before, weight = noise(layers.batch.rows, 560, dtype=dtype), noise(560, dtype=dtype)
+
+    def finish(kernels, projected, metadata):
+        residual = before.clone()
+        return kernels.add_and_norm(residual, projected if adds else None, weight, metadata), residual
+
+    for actual, wanted in layers.both(finish):
+        assert_near(actual, wanted, dtype)
+
+
+@pytest.mark.parametrize("dtype", DTYPES, ids=str)
+@pytest.mark.parametrize("norms", [True, False])
+def test_lora_with_rope_and_the_write_to_the_store(dtype, norms):
+    layers = Layers(dtype, (4 * Layers.DIM, 2 * Layers.DIM, 2 * Layers.DIM))
+    q_norm, k_norm = noise(2, Layers.DIM, dtype=dtype) if norms else (None, None)
+
+    def finish(kernels, projected, metadata):
+        kv = empty_store(2, Layers.DIM, dtype)
+        return kernels.rotate_and_store(projected, q_norm, k_norm, kv, metadata), *kv
+
+    for actual, wanted in layers.both(finish):
+        assert actual.isnan().equal(wanted.isnan()), "only the rows' own slots are written"
+        assert_near(actual.nan_to_num(), wanted.nan_to_num(), dtype)
+
+
+@pytest.mark.parametrize("dtype", DTYPES, ids=str)
+def test_lora_with_the_activation(dtype):
+    ((actual, wanted),) = Layers(dtype, (300, 300)).both(lambda kernels, *rest: [kernels.activate(*rest)])
+    assert_near(actual, wanted, dtype)
+
+
+def test_an_adapter_that_overflows_spoils_its_own_rows_alone():
+    layers = Layers(torch.float16, (300, 300), overflowing=True)
+    (own,) = (rows for digest, rows in layers.batch.spans if digest == "b")
+    ((*results,),) = layers.both(lambda kernels, *rest: [kernels.activate(*rest)])
+    for result in results:
+        assert (~result.isfinite()).any(1).nonzero().flatten().tolist() == [own.start]
+
+
+@pytest.mark.parametrize("dtype", DTYPES, ids=str)
+@pytest.mark.parametrize(
+    ("rows", "inputs", "sizes", "nested"),
+    [(1, 1600, (70,), True), (17, 192, (96, 8, 40), True), (70, 128, (33, 33), False)],
+)
+def test_the_nf4_product(dtype, rows, inputs, sizes, nested):
+    quantize = bnb.functional.quantize_4bit
+    weights = [
+        Quantized(*quantize(noise(size, inputs) * noise(size, 1), quant_type="nf4", compress_statistics=nested))
+        for size in sizes
+    ]
+    assert can_multiply(weights) and not can_multiply([*weights, noise(4, inputs)])
+    product, x = TritonProduct(launcher_for(dtype), weights, dtype), noise(rows, inputs, dtype=dtype)
+    with fenced(*(part for parts in product.tensors for part in parts)):
+        assert_near(product(x), x.float() @ torch.cat([dense(weight) for weight in weights]).T, dtype)
+
+
+def run_ptx(text, registers):
+    """The four instructions that the lookup uses, as NVIDIA's PTX manual defines them."""
+
+    def permute(a, b, selector):
+        choices = [(selector >> 4 * place) & 15 for place in range(4)]
+        assert max(choices) < 8, "the top bit would copy a sign"
+        return sum((((b << 32 | a) >> 8 * choice) & 255) << 8 * place for place, choice in enumerate(choices))
+
+    meanings = {"and": int.__and__, "or": int.__or__, "shr": int.__rshift__, "prmt": permute}
+    for name, operands in re.findall(r"^(\w+)\.b32 (.*);", text, re.MULTILINE):
+        target, *sources = operands.split(", ")
+        registers[target] = meanings[name](*(registers[one] if one in registers else int(one, 0) for one in sources))
+    return registers
+
+
+@pytest.mark.parametrize("dtype", [torch.float16, torch.bfloat16], ids=str)
+def test_the_lookup_that_only_a_card_runs_gives_each_code_its_level(dtype):
+    levels = bnb.functional.get_4bit_type("nf4", device="cpu").to(dtype)
+    for codes in torch.stack([torch.randperm(256) for _ in range(4)], 1):
+        registers = run_ptx(lookup_ptx(dtype), {"$4": int.from_bytes(bytes(codes.tolist()), "little")})
+        outputs = torch.tensor([registers[f"${index}"] for index in range(4)], dtype=torch.uint32).view(dtype)
+        assert outputs.equal(torch.cat([levels[codes >> 4], levels[codes & 15]]))
+
+
+@pytest.mark.parametrize("vocab", [100, 9001])
+def test_the_draw_picks_the_token_that_torch_picks(vocab):
+    samplings = [
+        Sampling(1.0),
+        Sampling(0.5, top_p=0.8),
+        Sampling(3.0, top_p=0.9),
+        Sampling(1.0, top_k=5),
+        Sampling(1.5, top_k=20, top_p=0.7),
+        Sampling(1.0, min_p=0.2),
+        Sampling(1.0, top_p=0.0),
+        Sampling(3.0, top_k=40, top_p=0.7, min_p=0.05, temperature_last=True),
+    ] * 4
+    logits = noise(len(samplings), vocab) * 3
+    logits[:16] = logits[:16].round()  # ties, as 16-bit logits have
+    logits[::3, ::2], logits[1::3, 7] = -torch.inf, -1e30
+    settings, kernel = settings_of(samplings, range(len(samplings)), vocab), TritonDraw(launcher_for(torch.float32))
+    with fenced():
+        assert kernel(logits, settings).equal(draw(logits, settings))
+        logits[0], logits[1, 3], logits[2, 3], logits[3] = torch.nan, torch.nan, torch.inf, -torch.inf
+        assert all(0 <= token < vocab for token in kernel(logits[:4], settings[1:5]).tolist())
