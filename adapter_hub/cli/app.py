@@ -5,6 +5,7 @@ import typer
 
 from adapter_hub import __version__
 from adapter_hub.cli import adapters, bench, changes, chat, checks, evals, serve, storage, transfer, watch
+from adapter_hub.doctor.command import doctor
 
 app = typer.Typer(no_args_is_help=True, add_completion=False, pretty_exceptions_enable=False)
 
@@ -29,6 +30,7 @@ _COMMANDS: dict[str, dict[str, Callable[..., None]]] = {
         "eval": evals.evaluate,
         "evals": evals.stored_runs,
         "bench": bench.bench,
+        "doctor": doctor,
     },
 }
 for panel, commands in _COMMANDS.items():

@@ -1,0 +1,7 @@
+"""Needs neither Litestar nor Unsloth."""
+
+import typer
+
+from adapter_hub.doctor.command import doctor
+
+typer.run(doctor)

@@ -1,0 +1,81 @@
+"""Times whole steps of a runner, sampling included, beside what the device can read."""
+
+import time
+from collections.abc import Mapping
+from functools import partial
+from typing import Any
+
+import torch
+
+from adapter_hub.core.steps import BLOCK, Chunk
+from adapter_hub.doctor.report import Timing
+from adapter_hub.model.adapters.lora import AdapterWeights
+from adapter_hub.model.runners.packed import PackedRunner
+from adapter_hub.model.runners.probes import decode_step, installed, probe_chunk
+from adapter_hub.model.runners.tuning import seconds
+from adapter_hub.model.weights import Quantized, weight_of
+
+ROWS = (1, 16, 64)
+_CACHED_BYTES = 64 << 20  # a smaller model can stay in a cache, where bandwidth is no limit
+
+
+def measure_bandwidth(device: torch.device) -> float:
+    """Bytes a second, reading far more than any cache holds."""
+    block = torch.ones(1 << 27, device=device)
+    return block.nbytes / seconds(block.sum, device, runs=5)
+
+
+def weight_bytes(model: Any) -> int:
+    """Of the projections and the head, which every step reads."""
+    total = 0
+    for weight in (weight_of(module) for module in model.modules() if isinstance(module, torch.nn.Linear)):
+        total += weight.codes.nbytes + weight.state.absmax.nbytes if isinstance(weight, Quantized) else weight.nbytes
+    return total
+
+
+def _prefill_steps(names: list[str], rows: int, tokens: list[int], runner: PackedRunner) -> list[list[Chunk]]:
+    """The prompts one after another, cut into full steps."""
+    capacity, room = runner.capacity, 0
+    steps: list[list[Chunk]] = []
+    for key in range(rows):
+        start = 0
+        while start < len(tokens):
+            if not room:
+                steps.append([])
+                room = capacity.step_tokens
+            end = min(len(tokens), start + room)
+            steps[-1].append(probe_chunk(key, names[key % len(names)], tokens, start, end, capacity.blocks))
+            start, room = end, room - (end - start)
+    return steps
+
+
+def time_runner(
+    runner: PackedRunner, adapters: Mapping[str, AdapterWeights], tokens: list[int], weights: int, bandwidth: float
+) -> list[Timing]:
+    names, capacity, device = list(adapters), runner.capacity, torch.device(runner.info.device)
+    loras = adapters[names[0]].projections.values()
+    adapter = sum(lora.a.numel() + lora.b.numel() for lora in loras) * runner.decoder.storage.itemsize
+    timings = []
+    with installed(runner, adapters):
+        for rows in ROWS:
+            steps = _prefill_steps(names, rows, tokens, runner)
+            runner.step(steps[0])  # warms up
+            began = time.perf_counter()
+            for step in steps:
+                runner.step(step)
+            prefill = time.perf_counter() - began
+            same, mixed = (
+                seconds(partial(runner.step, decode_step(own, rows, tokens, capacity.blocks)), device, runs=5)
+                for own in (names[:1], names)
+            )
+            least = weights + adapter + rows * len(tokens) * capacity.block_bytes / BLOCK
+            timings.append(
+                Timing(
+                    rows=rows,
+                    prefill=rows * len(tokens) / prefill,
+                    same=rows / same,
+                    mixed=rows / mixed,
+                    bandwidth_share=least / same / bandwidth if weights > _CACHED_BYTES else None,
+                )
+            )
+    return timings
