@@ -1,6 +1,6 @@
 """A back end for gpt-oss's Responses server, so that its browser and Python tools run on an adapter in a hub.
 
-    pip install gpt-oss
+    pip install gpt-oss httpx
     API_BASE=http://127.0.0.1:8000/v1 MODEL=my-adapter PORT=8001 python examples/gpt_oss_backend.py
 
 That server asks for one token at a time. Each answer comes from a stream that is already open.

@@ -15,6 +15,7 @@ from pydantic import BaseModel
 from adapter_hub.api.http.fields import IGNORED_HEADER, FieldSorter
 from tests.api.helpers import job_of
 from tests.api.test_chat import ROUTES
+from tests.api.test_responses_tools import CODEX
 from tests.support.hubs import HELLO
 
 SCHEMA = {"type": "object"}
@@ -186,3 +187,47 @@ def test_llama_servers_window_and_order_are_followed_or_refused(served):
     assert sampling(repeat_penalty=1.5, repeat_last_n=0).repetition_penalty == 1
     for name, value in {"samplers": ["min_p", "top_k"], "repeat_last_n": 64}.items():
         assert served.refusal("/completion", 400, prompt="a", repeat_penalty=1.1, **{name: value})["param"] == name
+
+
+def with_one_wrong_value(value):
+    if isinstance(value, dict | list):
+        for key in list(value) if isinstance(value, dict) else range(len(value)):
+            inner = () if key in ("parameters", "input_schema") else with_one_wrong_value(value[key])
+            for wrong in (None, [{}], {"a": 1}, *inner):
+                changed = value.copy()
+                changed[key] = wrong
+                yield changed
+
+
+CALL = {"id": "1", "type": "function", "function": {"name": "f", "arguments": "{}"}}
+BLOCKS = [{"type": "thinking", "thinking": "a"}, {"type": "tool_use", "id": "1", "name": "f", "input": {}}]
+NESTED = {
+    "/v1/chat/completions": {
+        "messages": [{"role": "assistant", "content": [{"type": "text", "text": "a"}], "tool_calls": [CALL]}],
+        "tools": [{"type": "function", "function": FUNCTION}],
+        "tool_choice": {"type": "allowed_tools", "allowed_tools": {"mode": "auto", "tools": [CALL]}},
+        "response_format": {"type": "json_schema", "json_schema": {"schema": {}}},
+    },
+    "/v1/responses": {
+        "input": [*CODEX["input"][3:], {"type": "custom_tool_call", "call_id": "1", "name": "f", "input": "a"}],
+        "tools": CODEX["tools"][1:],
+        "tool_choice": {"type": "custom", "name": "apply_patch"},
+        "text": {"format": {"type": "json_schema", "name": "a", "schema": {}}},
+    },
+    "/v1/messages": {
+        "messages": [
+            {"role": "assistant", "content": BLOCKS},
+            {"role": "user", "content": [{"type": "tool_result", "tool_use_id": "1", "content": "a"}]},
+        ],
+        "tools": [SDKS["/v1/messages"][2]],
+        "tool_choice": {"type": "tool", "name": "f"},
+    },
+}
+
+
+@pytest.mark.parametrize("path", NESTED)
+def test_a_wrong_value_at_any_depth_is_no_server_error(served, path):
+    limit = {"max_output_tokens" if path == "/v1/responses" else "max_tokens": 1}
+    assert served.post(path, json=NESTED[path] | limit).status_code == 200
+    for body in with_one_wrong_value(NESTED[path]):
+        assert served.post(path, json=body | limit).status_code in (200, 400), body
