@@ -15,23 +15,23 @@ from adapter_hub.core.adapters import BaseInfo
 from adapter_hub.doctor import random_base
 from adapter_hub.doctor.peft_reference import peft_reference
 from adapter_hub.doctor.report import PathReport, Report
-from adapter_hub.doctor.timing import ROWS, measure_bandwidth, time_runner, weight_bytes
+from adapter_hub.doctor.timing import measure_bandwidth, time_runner, weight_bytes
 from adapter_hub.errors import DeviceLost, OutOfMemory
-from adapter_hub.model.architecture import read_architecture, why_not_packed
+from adapter_hub.model.architecture import why_not_packed
 from adapter_hub.model.device import free_memory
 from adapter_hub.model.kernels.triton.support import TRITON
 from adapter_hub.model.loading.base_name import check_base_exists, resolve_base
 from adapter_hub.model.loading.describe import describe
 from adapter_hub.model.loading.loader import load_base
-from adapter_hub.model.runners.choice import stock_runner, try_stage
+from adapter_hub.model.runners.choice import batched_stages, stock_runner, try_stage
 from adapter_hub.model.runners.probes import probe_tokens, probe_weights
 from adapter_hub.model.runners.self_check import SelfCheck, Verdict, probe_adapters
-from adapter_hub.model.runners.stages import Stage, Stages
+from adapter_hub.model.runners.stages import Stage
 from adapter_hub.model.startup import explained_failures, plan_load
 from adapter_hub.settings import Settings
 
 _LIBRARIES = ("torch", "triton", "bitsandbytes", "transformers", "peft")
-_MOST_CONTEXT = 1024
+_KV_MEMORY = 4 << 30  # holds 64 rows of 1,000 tokens of a 7B model
 
 
 def _load(settings: Settings) -> tuple[Any, BaseInfo, str | None]:
@@ -53,14 +53,14 @@ def _load(settings: Settings) -> tuple[Any, BaseInfo, str | None]:
     return model, info, kernel
 
 
-def _stages(model: Any, info: BaseInfo, settings: Settings, kernel: str | None) -> Iterator[Stage]:
+def _stages(model: Any, info: BaseInfo, settings: Settings, kernel: str | None, reasons: list[str]) -> Iterator[Stage]:
     """Triton as it is, and under `auto` also as timing on this card leaves it."""
-    shape = read_architecture(model.config)
-    needed = max(ROWS) * _MOST_CONTEXT * shape.kv_values * getattr(torch, info.dtype).itemsize
-    sized = dataclasses.replace(settings, kv_memory=min(needed, free_memory(torch.device(info.device)) // 2))
-    if kernel == TRITON and settings.gpu_kernel == "auto":
-        yield dataclasses.replace(next(iter(Stages(model, info, sized, kernel))), name="auto")
-    yield from Stages(model, info, dataclasses.replace(sized, gpu_kernel="triton"), kernel)
+    is_packed = why_not_packed(model, info.context) is None
+    memory = min(_KV_MEMORY, free_memory(torch.device(info.device)) // 2)
+    sized = dataclasses.replace(settings, kv_memory=memory, runner="packed" if is_packed else "generic")
+    if is_packed and kernel == TRITON and settings.gpu_kernel == "auto":
+        yield dataclasses.replace(next(batched_stages(model, info, sized, kernel, reasons)), name="auto")
+    yield from batched_stages(model, info, dataclasses.replace(sized, gpu_kernel="triton"), kernel, reasons)
 
 
 def _path_report(name: str, runner: Any, verdict: Verdict) -> PathReport:
@@ -94,12 +94,9 @@ def examine(settings: Settings, say: Callable[[str], None]) -> Report:
     with peft_reference(model, info, {"timed-0": adapters["timed-0"]} | probe_adapters(info)) as peft:
         check, lock = SelfCheck(model, info, peft.logits), peft.timing(tokens)
 
-    paths = []
-    if reason := why_not_packed(model, info.context):
-        say(f"Only the stock runner serves this base: {reason}")
-        stock = stock_runner(model, info, settings, check)
-        paths.append(_path_report("stock", stock, check.verdict(stock)))
-    for stage in () if reason else _stages(model, info, settings, kernel):
+    paths: list[PathReport] = []
+    reasons: list[str] = []
+    for stage in _stages(model, info, settings, kernel, reasons):
         say(f"Checking and timing: {stage.name}")
         try:
             runner, verdict = try_stage(stage, check, device)
@@ -111,6 +108,10 @@ def examine(settings: Settings, say: Callable[[str], None]) -> Report:
             break
         paths.append(report)
         del runner  # with its KV store, before the next is made
+    if not paths:
+        say(f"Only the stock runner serves this base: {reasons[-1]}")
+        stock = stock_runner(model, info, settings, check)
+        paths.append(_path_report("stock", stock, check.verdict(stock)))
     return Report(
         ok=not any(path.failure for path in paths),
         base=info.name,

@@ -109,14 +109,14 @@ def test_the_native_kernel_gives_a_row_the_same_bits_in_any_batch_on_any_threads
 
 @pytest.mark.parametrize("architecture", ["windowed", "gemma2", "phi3", "gpt2", "gpt_oss", "qwen3_5", "bitnet"])
 @torch.compiler.set_stance("force_eager")  # BitNet's layers would each be compiled
-def test_the_stock_runner_serves_what_the_packed_one_declines(bases, tmp_path, architecture):
+def test_the_stock_runner_serves_any_architecture(bases, tmp_path, architecture):
     base = bases(architecture)
     folders = [tiny.make_adapter(base, tmp_path / "plain", target_modules="all-linear"), None]
     if architecture in ("gemma2", "gpt2"):
         targets = ["embed_tokens", "q_proj"] if architecture == "gemma2" else ["c_attn", "c_fc"]
         folders.append(tiny.make_adapter(base, tmp_path / "dora", target_modules=targets, use_dora=True))
     jobs = [job_for(folder, prompt_of(40)) for folder in folders]
-    with real_engine(base, step_tokens=32) as engine:
+    with real_engine(base, step_tokens=32, runner="stock") as engine:
         assert engine.info.runner == "stock"
         results = run_all(engine, jobs)
     tolerance = 0.1 if architecture == "bitnet" else 1e-3  # rounding activations to 8 bits magnifies the last place

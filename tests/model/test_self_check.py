@@ -117,13 +117,14 @@ def test_a_wrong_adapter_is_seen_even_where_rounding_moves_half_as_much(bases, m
     assert "of the way to another adapter's" in verdict_of().failure
 
 
-def test_when_no_packed_runner_passes_the_stock_one_takes_over(base, adapters, monkeypatch, caplog):
-    monkeypatch.setattr(*BUGS["two adapters confused"])
+def test_when_no_batching_runner_passes_the_stock_one_takes_over(base, adapters, monkeypatch, caplog):
+    monkeypatch.setattr(*BUGS["half the scale"])
     job = job_for(adapters[0], prompt_of(20))
     with caplog.at_level(logging.WARNING), real_engine(base, cpu_kernel="torch", quant="nf4") as engine:
         assert engine.info.runner == "stock"
         assert largest_error(tiny.reference(base, adapters[0], "nf4"), job, run_all(engine, [job])[0]) < 1e-3
-    assert "FAILED its self-check (reading a mixed batch" in caplog.text
+    for stage in ("torch", "generic on torch"):
+        assert f"Not serving with {stage}, which FAILED the self-check: reading a mixed batch" in caplog.text
 
 
 def test_a_fatal_cuda_error_stops_the_engine(base, monkeypatch):

@@ -89,7 +89,11 @@ def real_engine(base, adjust=None, **options):
         engine.ready.result()
         # A kernel that failed its self-check would leave torch to pass the test.
         for kernel_name in (settings.cpu_kernel, settings.gpu_kernel):
-            assert kernel_name == "auto" or settings.runner != "packed" or kernel_name in engine.info.runner.lower()
+            assert (
+                kernel_name == "auto"
+                or settings.runner in ("auto", "stock")
+                or kernel_name in engine.info.runner.lower()
+            )
         yield engine
     finally:
         engine.close()

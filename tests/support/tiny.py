@@ -22,15 +22,35 @@ CHATML = (
 )
 HARMONY = ["<|start|>", "<|channel|>", "<|constrain|>", "<|message|>", "<|end|>", "<|call|>", "<|return|>"]
 _SIZES = {
-    **{"vocab_size": VOCAB, "hidden_size": 64, "intermediate_size": 192, "num_hidden_layers": 2},
-    **{"num_attention_heads": 4, "num_key_value_heads": 2, "max_position_embeddings": 4096},
-    **{"bos_token_id": None, "eos_token_id": 0, "pad_token_id": None, "initializer_range": 0.1},
+    "vocab_size": VOCAB,
+    "hidden_size": 64,
+    "intermediate_size": 192,
+    "num_hidden_layers": 2,
+    "num_attention_heads": 4,
+    "num_key_value_heads": 2,
+    "max_position_embeddings": 4096,
+    "bos_token_id": None,
+    "eos_token_id": 0,
+    "pad_token_id": None,
+    "initializer_range": 0.1,
+}
+_WINDOW_THEN_FULL = {"head_dim": 16, "sliding_window": 8, "layer_types": ["sliding_attention", "full_attention"]}
+_EXPERTS = {"num_experts": 4, "num_experts_per_tok": 2, "moe_intermediate_size": 64}
+_DELTA_NET = {
+    "head_dim": 16,
+    "layer_types": ["linear_attention", "full_attention"],
+    "linear_key_head_dim": 16,
+    "linear_value_head_dim": 16,
+    "linear_num_key_heads": 2,
+    "linear_num_value_heads": 4,
 }
 _LLAMA3 = {"low_freq_factor": 1.0, "high_freq_factor": 4.0, "original_max_position_embeddings": 64}
 _YARN = {"rope_type": "yarn", "rope_theta": 1e4, "factor": 4.0, "original_max_position_embeddings": 1024}
 ARCHITECTURES = {
     "llama": {
-        **{"model_type": "llama", "attention_bias": True, "mlp_bias": True},
+        "model_type": "llama",
+        "attention_bias": True,
+        "mlp_bias": True,
         "rope_parameters": {"rope_type": "llama3", "rope_theta": 1e4, "factor": 8.0, **_LLAMA3},
     },
     "mistral": {"model_type": "mistral", "sliding_window": None, "head_dim": 64, "num_key_value_heads": 1},
@@ -41,11 +61,29 @@ ARCHITECTURES = {
     "gemma2": {"model_type": "gemma2", "head_dim": 16, "sliding_window": 8},
     "phi3": {"model_type": "phi3"},
     "gpt2": {"model_type": "gpt2"},
-    "gpt_oss": {"model_type": "gpt_oss", "head_dim": 16, "num_local_experts": 4, "num_experts_per_tok": 2},
-    "qwen3_5": {
-        **{"model_type": "qwen3_5_text", "head_dim": 16, "layer_types": ["linear_attention", "full_attention"]},
-        **{"linear_key_head_dim": 16, "linear_value_head_dim": 16, "linear_num_key_heads": 2},
-        "linear_num_value_heads": 4,
+    "gpt_oss": {
+        "model_type": "gpt_oss",
+        "head_dim": 16,
+        "sliding_window": 8,
+        "num_local_experts": 4,
+        "num_experts_per_tok": 2,
+    },
+    "qwen3_5": {"model_type": "qwen3_5_text", **_DELTA_NET},
+    "qwen3_5_moe": {"model_type": "qwen3_5_moe_text", "shared_expert_intermediate_size": 64, **_DELTA_NET, **_EXPERTS},
+    "qwen3_moe": {"model_type": "qwen3_moe", **_EXPERTS},
+    "lfm2": {"model_type": "lfm2", "layer_types": ["conv", "full_attention"], "block_auto_adjust_ff_dim": False},
+    "granite": {"model_type": "granite", "logits_scaling": 0.5, "embedding_multiplier": 3.0},
+    "gemma3": {"model_type": "gemma3_text", **_WINDOW_THEN_FULL},
+    "gemma4": {
+        **_WINDOW_THEN_FULL,
+        "model_type": "gemma4_text",
+        "num_hidden_layers": 4,
+        "layer_types": ["sliding_attention", "full_attention"] * 2,
+        "num_kv_shared_layers": 2,
+        "global_head_dim": 32,
+        "vocab_size_per_layer_input": VOCAB,
+        "hidden_size_per_layer_input": 64,
+        "final_logit_softcapping": 3.0,
     },
     "bitnet": {"model_type": "bitnet"},
 }

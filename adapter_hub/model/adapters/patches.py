@@ -1,7 +1,7 @@
 """An adapter applied to the model's own modules, for the length of one forward pass."""
 
-from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from collections.abc import Callable, Iterator, Mapping
+from contextlib import AbstractContextManager, contextmanager
 from typing import Any
 
 import torch
@@ -16,11 +16,19 @@ Forward = Callable[[Tensor], Tensor]
 Patch = Callable[[Tensor, Forward], Tensor]  # a module's input and its own forward, to its new output
 
 
+def patched(patches: dict[nn.Module, Patch]) -> AbstractContextManager[None]:
+    return with_forwards({module: _bound(patch, module.forward) for module, patch in patches.items()})
+
+
+def _bound(patch: Patch, forward: Forward) -> Forward:
+    return lambda x: patch(x, forward)
+
+
 @contextmanager
-def patched(patches: dict[nn.Module, Patch]) -> Iterator[None]:
-    previous = {module: vars(module).get("forward") for module in patches}
-    for module, patch in patches.items():
-        vars(module)["forward"] = lambda x, patch=patch, forward=module.forward: patch(x, forward)
+def with_forwards(forwards: Mapping[nn.Module, Callable[..., Any]]) -> Iterator[None]:
+    previous = {module: vars(module).get("forward") for module in forwards}
+    for module, replacement in forwards.items():
+        vars(module)["forward"] = replacement
     try:
         yield
     finally:
@@ -38,12 +46,12 @@ def adapter_patches(model: Any, info: BaseInfo, weights: AdapterWeights) -> tupl
     parts: list[AppliedLora | Embedding | Head] = []
     for stem, lora in weights.projections.items():
         module = model.get_submodule(info.modules[stem].path)
-        base = None if lora.magnitude is None else _projection_weight(module)
+        base = None if lora.magnitude is None else projection_weight(module)
         parts.append(applied := AppliedLora(lora, table.device, base))
         patches[module] = _adapt_projection(applied, getattr(module, "bias", None))
     if weights.embedding:
         parts.append(embedding := Embedding(weights.embedding, table, lambda: table))
-        scale = torch.as_tensor(getattr(inputs, "embed_scale", 1)).to(table)  # Gemma scales what it looks up
+        scale = embedding_scale(inputs)
         patches[inputs] = lambda ids, _: embedding(ids, table.__getitem__) * scale
     if weights.head:
         parts.append(head := Head(weights.head, table, lambda: dense(weight_of(output))))
@@ -51,7 +59,12 @@ def adapter_patches(model: Any, info: BaseInfo, weights: AdapterWeights) -> tupl
     return patches, sum(part.size for part in parts)
 
 
-def _projection_weight(module: nn.Module) -> Tensor:
+def embedding_scale(embedding: Any) -> Tensor:
+    """Gemma scales what it looks up."""
+    return torch.as_tensor(getattr(embedding, "embed_scale", 1)).to(embedding.weight)
+
+
+def projection_weight(module: nn.Module) -> Tensor:
     weight = dense(weight_of(module))
     return weight.T if hasattr(module, "nf") else weight  # GPT-2's Conv1D is stored transposed
 

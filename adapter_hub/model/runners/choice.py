@@ -2,6 +2,7 @@
 
 import dataclasses
 import logging
+from collections.abc import Iterator
 from typing import Any
 
 import torch
@@ -11,6 +12,8 @@ from adapter_hub.core.steps import Capacity, Runner, blocks_for
 from adapter_hub.errors import DeviceLost, StartupError
 from adapter_hub.model.architecture import why_not_packed
 from adapter_hub.model.device import check_alive, is_out_of_memory
+from adapter_hub.model.runners.generic.stages import GenericStages
+from adapter_hub.model.runners.generic.survey import NotGeneric
 from adapter_hub.model.runners.packed import PackedRunner
 from adapter_hub.model.runners.self_check import SelfCheck, Verdict, own_forward
 from adapter_hub.model.runners.sizing import step_tokens
@@ -21,23 +24,39 @@ from adapter_hub.settings import Settings
 log = logging.getLogger(__name__)
 
 
+def batched_stages(
+    model: Any, info: BaseInfo, settings: Settings, kernel: str | None, reasons: list[str]
+) -> Iterator[Stage]:
+    """The packed runner's, then the generic runner's. Adds to `reasons` why either has none."""
+    if settings.runner in ("auto", "packed"):
+        if reason := why_not_packed(model, info.context):
+            reasons.append(reason)
+        else:
+            yield from Stages(model, info, settings, kernel)
+    if settings.runner in ("auto", "generic"):
+        try:
+            yield from GenericStages(model, info, settings, kernel)
+        except NotGeneric as reason:
+            reasons.append(str(reason))
+
+
 def choose_runner(model: Any, info: BaseInfo, settings: Settings, kernel: str | None) -> Runner:
     check = SelfCheck(model, info, own_forward(model, info))
-    reason = "--runner stock" if settings.runner == "stock" else why_not_packed(model, info.context)
-    if reason is None:
-        for stage in Stages(model, info, settings, kernel):
-            runner, verdict = try_stage(stage, check, torch.device(info.device))
-            if runner:
-                return runner
-            reason = f"the packed runner FAILED its self-check ({verdict.failure})"
-            log.warning(
-                "Not serving with %s, which FAILED the self-check: %s. For a report, run: adapter-hub doctor",
-                stage.name,
-                verdict.failure,
-            )
-    if settings.runner == "packed":
-        raise StartupError(f"--runner packed cannot serve {info.name}: {reason}. Leave --runner out.")
-    log.warning("Serving one request at a time with the stock runner: %s.", reason)
+    reasons = ["--runner stock"]  # the last is the one that counts
+    for stage in batched_stages(model, info, settings, kernel, reasons):
+        runner, verdict = try_stage(stage, check, torch.device(info.device))
+        if runner:
+            stage.adopt()
+            return runner
+        reasons.append(f"{stage.name} FAILED the self-check ({verdict.failure})")
+        log.warning(
+            "Not serving with %s, which FAILED the self-check: %s. For a report, run: adapter-hub doctor",
+            stage.name,
+            verdict.failure,
+        )
+    if settings.runner in ("packed", "generic"):
+        raise StartupError(f"--runner {settings.runner} cannot serve {info.name}: {reasons[-1]}. Leave --runner out.")
+    log.warning("Serving one request at a time with the stock runner: %s.", reasons[-1])
     return stock_runner(model, info, settings, check)
 
 

@@ -101,11 +101,15 @@ class PackedRunner:
         shared = self.decoder.head(hidden)
         digests = [row.chunk.job.digest for row in wanted]
         if self._heads.keys().isdisjoint(digests):
-            return shared
+            return self._finish(shared)
         own = [(rows, self._heads.get(digest)) for digest, rows in spans_of((digest, 1) for digest in digests)]
         vocab = max(head.vocab if head else shared.shape[1] for _, head in own)
         logits = shared.new_full((len(hidden), vocab), -torch.inf)  # no row can choose another's added tokens
         for rows, head in own:
             part = head(hidden[rows], lambda _: shared[rows]) if head else shared[rows]  # noqa: B023
-            logits[rows, : part.shape[1]] = part
+            logits[rows, : part.shape[1]] = self._finish(part)
+        return logits
+
+    def _finish(self, logits: Tensor) -> Tensor:
+        """What the model does to its head's output."""
         return logits

@@ -24,10 +24,14 @@ def kv_budget(free: int, on_gpu: bool, adapter_memory: int) -> int:
     return min(free // 4, 4 * GIB)
 
 
+def kv_memory(settings: Settings, info: BaseInfo) -> int:
+    device = torch.device(info.device)
+    return settings.kv_memory or kv_budget(free_memory(device), device.type != "cpu", settings.adapter_memory)
+
+
 def plan_capacity(settings: Settings, info: BaseInfo, token_bytes: int) -> tuple[Capacity, int]:
     """The capacity, and the context that fits in it."""
-    on_gpu, block_bytes = info.device != "cpu", BLOCK * token_bytes
-    budget = settings.kv_memory or kv_budget(free_memory(torch.device(info.device)), on_gpu, settings.adapter_memory)
+    on_gpu, block_bytes, budget = info.device != "cpu", BLOCK * token_bytes, kv_memory(settings, info)
     blocks, context = budget // block_bytes, info.context
     if blocks < blocks_for(context):
         if settings.max_seq or blocks < 2:

@@ -13,7 +13,8 @@ from adapter_hub.core.adapters import BaseInfo
 from adapter_hub.core.steps import Capacity
 from adapter_hub.model.architecture import read_architecture, read_weights
 from adapter_hub.model.kernels.interface import Kernels
-from adapter_hub.model.kernels.native.decoder import NativeDecoder, storage_type, why_not_native
+from adapter_hub.model.kernels.native.base import NativeBase
+from adapter_hub.model.kernels.native.decoder import NativeDecoder, why_not_native
 from adapter_hub.model.kernels.reference.attention import TorchAttention
 from adapter_hub.model.kernels.reference.layers import TorchLayers
 from adapter_hub.model.kernels.triton.support import TRITON
@@ -35,6 +36,7 @@ class Stage:
     name: str
     build: Callable[[], PackedRunner]
     step_rows: tuple[int, ...] = (1,)  # sizes of step that run code of their own
+    adopt: Callable[[], None] = lambda: None  # frees what no other stage will now need
 
 
 class Stages:
@@ -81,11 +83,13 @@ class Stages:
 
     def _native(self) -> PackedRunner:
         assert self._kernel
-        compact = self._settings.dtype == "auto"
-        planned = self._plan(storage_type(compact))
-        blocks = max(planned[0].blocks, check_blocks(self._info))
-        decoder = NativeDecoder(self._shape, self._weights, self._kernel, compact, self._info.tied, blocks)
-        rounding = ", float16 adapters and KV" * compact + ", 16-bit integer products" * decoder.integer
+        projections = [weight for layer in self._weights.layers for weight in layer.weights]
+        base = NativeBase(
+            self._kernel, self._settings.dtype == "auto", projections, self._weights.head, self._info.tied
+        )
+        planned = self._plan(base.storage)
+        decoder = NativeDecoder(self._shape, self._weights, base, max(planned[0].blocks, check_blocks(self._info)))
+        rounding = ", float16 adapters and KV" * base.compact + ", 16-bit integer products" * base.integer
         return self._runner(f"{self._kernel} kernel", decoder, planned, rounding=rounding)
 
     @cached_property

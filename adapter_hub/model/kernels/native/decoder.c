@@ -170,14 +170,20 @@ static void run_layers(Worker *worker, const Step *s, float *scratch) {
     normalize(worker, s, s->x, m->final_norm);
 }
 
+static long padded_rank(const Span *spans, long span_count) {
+    long rank = 0;
+    for (long i = 0; i < span_count; i++)
+        if (spans[i].rank > rank) rank = ceil_div(spans[i].rank, LANES) * LANES;
+    return rank;
+}
+
 /* x: [rows][hidden] embeddings in, final hidden states out. Returns 0 when out of memory. */
 int hub_forward(const Model *m, float *x, const Chunk *chunks, long chunk_count, const int64_t *blocks,
                 const Span *spans, long span_count, int threads) {
     Step s = {.model = m, .blocks = blocks, .spans = spans, .span_count = span_count, .x = x};
     s.rows = chunks[chunk_count - 1].row + chunks[chunk_count - 1].count;
     long group = m->heads / m->kv_heads, tile = ceil_div(QUERY_ROWS, group), longest = 0;
-    for (long i = 0; i < span_count; i++)
-        if (spans[i].rank > s.rank) s.rank = ceil_div(spans[i].rank, LANES) * LANES;
+    s.rank = padded_rank(spans, span_count);
     for (long i = 0; i < chunk_count; i++)
         if (chunks[i].position + chunks[i].count > longest) longest = chunks[i].position + chunks[i].count;
     s.score_stride = (ceil_div(longest, BLOCK) | 1) * BLOCK; /* odd, to spread rows over cache sets */
@@ -206,6 +212,11 @@ int hub_forward(const Model *m, float *x, const Chunk *chunks, long chunk_count,
     return allocated;
 }
 
+static void store_panel(const Matrix *m, long panel, const float *sums, long rows, float *y) {
+    long columns = least(PANEL, m->outputs - panel * PANEL);
+    for (long r = 0; r < rows; r++) memcpy(y + r * m->outputs + panel * PANEL, sums + r * PANEL, columns * sizeof(float));
+}
+
 /* y[rows][outputs] = x[rows][inputs] @ m. Returns 0 when out of memory. */
 int hub_multiply(const Matrix *m, const float *x, long rows, float *y, int threads) {
     long panels = panels_in(m);
@@ -218,10 +229,37 @@ int hub_multiply(const Matrix *m, const float *x, long rows, float *y, int threa
         _Alignas(64) float sums[TASK_ROWS * PANEL];
         long panel = task % panels, row = task / panels * TASK_ROWS, count = least(TASK_ROWS, rows - row);
         multiply_base(m, panel, x, rounded, row, count, sums);
-        for (long r = 0; r < count; r++)
-            memcpy(y + (row + r) * m->outputs + panel * PANEL, sums + r * PANEL,
-                   least(PANEL, m->outputs - panel * PANEL) * sizeof(float));
+        store_panel(m, panel, sums, count, y + row * m->outputs);
     }
     free(memory);
+    return 1;
+}
+
+/* y = one projection of x, with each span's adapter. The weight and the bias are the first of `layer`, and
+   `module` is the projection's place in the adapters' tables. Returns 0 when out of memory. */
+int hub_project(const Layer *layer, long module, const float *x, long rows, float *y, const Span *spans,
+                long span_count, int threads) {
+    const Matrix *m = layer->weights;
+    Span own[span_count + 1];
+    for (long i = 0; i < span_count; i++) own[i] = spans[i], own[i].loras += module;
+    Step s = {.model = &(Model){.layers = layer}, .spans = own, .span_count = span_count, .rows = rows};
+    s.rank = padded_rank(spans, span_count);
+    long shrunk = ceil_div(rows * s.rank, 16) * 16, panels = panels_in(m);
+    s.shrunk = aligned_alloc(64, ceil_div(shrunk + rows * rounded_floats(m->inputs), 16) * 64);
+    if (!s.shrunk) return 0;
+    s.rounded = s.shrunk + shrunk;
+    Team team = {0};
+#pragma omp parallel num_threads(threads)
+    {
+        Worker *worker = &(Worker){.team = &team, .threads = threads};
+        _Alignas(64) float sums[TASK_ROWS * PANEL];
+        prepare_input(worker, &s, 0, Q, 1, x);
+        PHASE(worker, task, panels * ceil_div(rows, TASK_ROWS)) {
+            long panel = task % panels, row = task / panels * TASK_ROWS, count = least(TASK_ROWS, rows - row);
+            project_panel(&s, 0, Q, x, panel, row, count, sums);
+            store_panel(m, panel, sums, count, y + row * m->outputs);
+        }
+    }
+    free(s.shrunk);
     return 1;
 }

@@ -95,6 +95,7 @@ def load_kernel(instructions: str) -> c.CDLL:
     kernel.hub_pack_q4.argtypes = [matrix, pointer, pointer]
     kernel.hub_unpack.argtypes = [matrix, pointer]
     kernel.hub_multiply.argtypes = [matrix, pointer, c.c_long, pointer, c.c_int]
+    kernel.hub_project.argtypes = [pointer, c.c_long, pointer, c.c_long, pointer, pointer, c.c_long, c.c_int]
     kernel.hub_forward.argtypes = [
         c.POINTER(Model),
         pointer,  # x

@@ -46,7 +46,7 @@ class Packer:
     def vector(self, values: Tensor | None) -> int | None:
         if values is None:
             return None
-        self._held.append(values.detach().to(torch.float32, copy=True).contiguous())
+        self._held.append(torch.nn.functional.pad(values.detach().float(), (0, self._lanes)))  # read by whole vectors
         self.size += self._held[-1].nbytes
         return self._held[-1].data_ptr()
 

@@ -1,0 +1,100 @@
+"""What the native kernel holds for any architecture: the precision, the head and the adapters."""
+
+import ctypes
+from array import array
+from collections.abc import Callable, Iterable, Mapping, Sequence
+from dataclasses import dataclass
+
+import torch
+from torch import Tensor
+
+from adapter_hub.model.adapters.lora import Lora
+from adapter_hub.model.batch import Span
+from adapter_hub.model.kernels.native import kernel as native
+from adapter_hub.model.kernels.native.packing import Packer, unpack
+from adapter_hub.model.weights import Quantized, Weight
+
+_REGION = 64 << 20
+
+
+def why_not_packable(weights: Sequence[Weight]) -> str | None:
+    if any(weight.shape[1] % 16 for weight in weights):
+        return "the model's widths are not multiples of 16"
+    if any(isinstance(one, Quantized) and (one.state.blocksize != 64 or one.shape[1] % 64) for one in weights):
+        return "the model's 4-bit blocks are not whole runs of 64 inputs"
+    return None
+
+
+@dataclass
+class NativeAdapter:
+    packer: Packer
+    table: "ctypes.Array[native.Lora]"  # by the module's number
+    rank: int
+    doras: dict[int, Lora]
+
+
+class NativeBase:
+    """Computes in float32.
+
+    With `compact`, adapters are held in float16, and AVX2 multiplies a 4-bit base in integers.
+    """
+
+    def __init__(
+        self, instructions: str, compact: bool, projections: Sequence[Weight], head: Weight, tied: bool
+    ) -> None:
+        self.kernel = native.load_kernel(instructions)
+        self.compact, self.storage = compact, torch.float16 if compact else torch.float32
+        four_bit = any(isinstance(weight, Quantized) for weight in projections)
+        self.integer = compact and four_bit and instructions == native.INTEGER_PRODUCTS
+        self.packer = Packer(self.kernel, _REGION)
+        self._adapters: dict[str, NativeAdapter] = {}
+        # A head is rounded only where the embedding table keeps its exact values, which adapters may need.
+        self._tied_head = None
+        if self.integer and tied and isinstance(head, Tensor) and head.shape[1] % 64 == 0:
+            self._head, self._tied_head = self.packer.rounded(head), head
+        else:
+            self._head = self.matrix(head)
+
+    def matrix(self, weight: Weight) -> native.Matrix:
+        """In bfloat16 only where no bit is lost, as with a checkpoint that was saved in it."""
+        return self.packer.matrix(weight, (native.BF16,), integer=self.integer)
+
+    def stage(self, loras: Mapping[int, Lora], modules: int) -> NativeAdapter:
+        pack = Packer(self.kernel, 4 * sum(lora.a.numel() + lora.b.numel() for lora in loras.values()))
+        table, formats = (native.Lora * modules)(), (native.F16,) if self.compact else ()
+        for number, lora in loras.items():
+            a, b = pack.matrix(lora.a, formats, narrow=True), pack.matrix(lora.b, formats)
+            table[number] = native.Lora(a, b, pack.vector(lora.scaled_bias), None, lora.scale)
+        doras = {number: lora for number, lora in loras.items() if lora.magnitude is not None}
+        return NativeAdapter(pack, table, max((lora.rank for lora in loras.values()), default=0), doras)
+
+    def install(self, digest: str, staged: NativeAdapter, matrix_of: Callable[[int], native.Matrix]) -> int:
+        while staged.doras:
+            number, lora = staged.doras.popitem()
+            staged.table[number].gain = staged.packer.vector(lora.gain(unpack(self.kernel, matrix_of(number))))
+        self._adapters[digest] = staged
+        return staged.packer.size
+
+    def evict(self, digest: str) -> None:
+        self._adapters.pop(digest, None)
+
+    def plan(self, spans: Iterable[Span]) -> "array[int]":
+        """The kernel's `Span` for each adapter's rows."""
+        planned = array("q")
+        for digest, rows in spans:
+            if digest:
+                adapter = self._adapters[digest]
+                planned.extend((rows.start, rows.stop - rows.start, ctypes.addressof(adapter.table), adapter.rank))
+        return planned
+
+    def head(self, hidden: Tensor) -> Tensor:
+        hidden = hidden.contiguous()
+        logits = hidden.new_empty(len(hidden), self._head.outputs)
+        if not self.kernel.hub_multiply(
+            self._head, hidden.data_ptr(), len(hidden), logits.data_ptr(), torch.get_num_threads()
+        ):
+            raise MemoryError
+        return logits
+
+    def head_weight(self) -> Tensor:
+        return unpack(self.kernel, self._head) if self._tied_head is None else self._tied_head

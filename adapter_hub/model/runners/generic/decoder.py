@@ -1,0 +1,83 @@
+"""The model's own forward as a decoder, and the runner over it."""
+
+from collections.abc import Callable
+from functools import partial
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from adapter_hub.model.adapters.lora import Lora
+from adapter_hub.model.adapters.patches import embedding_scale, with_forwards
+from adapter_hub.model.batch import Batch
+from adapter_hub.model.device import upload
+from adapter_hub.model.runners.generic.attention import PagedAttention, attending_with
+from adapter_hub.model.runners.generic.projections import Projections
+from adapter_hub.model.runners.generic.state import RunningStates, StateGroup
+from adapter_hub.model.runners.generic.survey import Survey
+from adapter_hub.model.runners.packed import PackedRunner
+
+
+class GenericDecoder:
+    def __init__(self, survey: Survey, projections: Projections, blocks: int) -> None:
+        self.storage, self.install, self.evict = projections.storage, projections.install, projections.evict
+        self.head, self.head_weight = projections.head, projections.head_weight
+        self.model, self._projections = survey.decoder, projections
+        self._embedding = self.model.get_input_embeddings()
+        self._scale, self._device = embedding_scale(self._embedding), self._embedding.weight.device
+        self._attention = PagedAttention(survey.attention, blocks, self._embedding.weight)
+        self.states = RunningStates(survey.mixers, self._device)
+        self._numbers = {stem: number for number, stem in enumerate(survey.projections)}
+        self._forwards: dict[nn.Module, Callable[..., Tensor]] = {
+            module: partial(self._project, number) for number, module in enumerate(survey.projections.values())
+        }
+        self._forwards |= {module: partial(self._mix, module, module.forward) for module in survey.mixers}
+        # The model's code passes neither down to its modules, so they are kept here during a step.
+        self._adapted_rows: Any = None
+        self._groups: list[StateGroup] = []
+
+    def stage(self, loras: dict[str, Lora]) -> Any:
+        return self._projections.stage({self._numbers[stem]: lora for stem, lora in loras.items()})
+
+    def forward(self, x: Tensor, batch: Batch) -> Tensor:
+        ids, positions = (upload(values, self._device)[None] for values in (batch.tokens, batch.positions))
+        forwards = self._forwards | {self._embedding: lambda _: x[None] * self._scale}
+        self._adapted_rows, self._groups = self._projections.plan(batch.spans), self.states.plan(batch)
+        try:
+            with with_forwards(forwards), attending_with(self._attention.plan(batch), self.model.config):
+                return self.model(input_ids=ids, position_ids=positions, use_cache=False).last_hidden_state[0]
+        finally:
+            self._adapted_rows, self._groups = None, []  # they hold adapters, and their jobs' leases
+
+    def _project(self, number: int, x: Tensor) -> Tensor:
+        y = self._projections.project(number, x.reshape(-1, x.shape[-1]), self._adapted_rows)
+        return y.view(*x.shape[:-1], -1)
+
+    def _mix(
+        self, module: nn.Module, forward: Callable[..., Tensor], hidden_states: Tensor, *_: Any, **__: Any
+    ) -> Tensor:
+        x, whole_batch = hidden_states[0], self._adapted_rows
+        mixed = torch.empty_like(x)
+        for group in self._groups:
+            self._adapted_rows = self._projections.plan(group.spans)
+            mixed[group.rows] = self.states.mix(module, forward, x[group.rows], group)
+        self._adapted_rows = whole_batch
+        return mixed[None]
+
+
+class GenericRunner(PackedRunner):
+    decoder: GenericDecoder
+
+    def release(self, key: int) -> None:
+        super().release(key)
+        self.decoder.states.release(key)
+
+    def _finish(self, logits: Tensor) -> Tensor:
+        """Cohere and Granite scale their logits, and Gemma caps them."""
+        config = self.decoder.model.config
+        scale = (getattr(config, "logit_scale", None) or 1) / (getattr(config, "logits_scaling", None) or 1)
+        if scale != 1:
+            logits = logits * scale
+        if cap := getattr(config, "final_logit_softcapping", None):
+            logits = torch.where(logits > -torch.inf, (logits / cap).tanh() * cap, logits)
+        return logits

@@ -1,0 +1,116 @@
+"""A model's linear modules, numbered: the base's product with each row's own LoRA."""
+
+import ctypes
+from array import array
+from collections.abc import Callable, Iterable, Mapping, Sequence
+from typing import Any, Protocol
+
+import bitsandbytes as bnb
+import torch
+from torch import Tensor, nn
+
+from adapter_hub.model.adapters.lora import Lora
+from adapter_hub.model.adapters.patches import projection_weight
+from adapter_hub.model.adapters.placed import PlacedAdapter, StagedAdapter
+from adapter_hub.model.batch import Span
+from adapter_hub.model.kernels.native import kernel as native
+from adapter_hub.model.kernels.native.base import NativeAdapter, NativeBase
+from adapter_hub.model.kernels.reference.layers import add_lora
+from adapter_hub.model.kernels.reference.product import Linear
+from adapter_hub.model.weights import weight_of
+
+
+def is_plain(module: nn.Module) -> bool:
+    """Any other, such as BitNet's, does more than multiply by its weight."""
+    return type(module) in (nn.Linear, bnb.nn.Linear4bit)
+
+
+class Projections(Protocol):
+    storage: torch.dtype
+
+    def stage(self, loras: Mapping[int, Lora]) -> Any: ...
+
+    def install(self, digest: str, staged: Any) -> int: ...
+
+    def evict(self, digest: str) -> None: ...
+
+    def plan(self, spans: Iterable[Span]) -> Any: ...
+
+    def project(self, number: int, x: Tensor, plan: Any) -> Tensor:
+        """x: [rows, in]"""
+
+    def head(self, hidden: Tensor, /) -> Tensor: ...
+
+    def head_weight(self) -> Tensor: ...
+
+
+class TorchProjections:
+    def __init__(self, modules: Sequence[Any], head: nn.Module, like: Tensor) -> None:
+        self.storage, self._device, self._modules = like.dtype, like.device, modules
+        self._products = [self._product(module) for module in modules]
+        self.head = Linear(weight_of(head), like.dtype)
+        self.head_weight = self.head.dense
+        self._adapters: dict[str, PlacedAdapter] = {}
+
+    def _product(self, module: Any) -> Callable[[Tensor], Tensor]:
+        """Without the bias, which comes after DoRA's gain."""
+        if is_plain(module):
+            return Linear(weight_of(module), self.storage)
+        forward, bias = module.forward, module.bias
+        return forward if bias is None else lambda x: forward(x) - bias
+
+    def stage(self, loras: Mapping[int, Lora]) -> StagedAdapter:
+        return StagedAdapter(loras, self.storage)
+
+    def install(self, digest: str, staged: StagedAdapter) -> int:
+        placed = staged.place(self._device, len(self._modules), lambda number: projection_weight(self._modules[number]))
+        self._adapters[digest] = placed
+        return placed.size
+
+    def evict(self, digest: str) -> None:
+        self._adapters.pop(digest, None)
+
+    def plan(self, spans: Iterable[Span]) -> list[tuple[slice, PlacedAdapter]]:
+        return [(rows, self._adapters[digest]) for digest, rows in spans if digest]
+
+    def project(self, number: int, x: Tensor, plan: list[tuple[slice, PlacedAdapter]]) -> Tensor:
+        y, bias = self._products[number](x), self._modules[number].bias
+        for rows, adapter in plan:
+            if lora := adapter.modules.get(number):
+                add_lora(y[rows], x[rows], lora)
+        return y if bias is None else y + bias
+
+
+class NativeProjections:
+    """For plain modules that the kernel can pack."""
+
+    def __init__(self, modules: Sequence[Any], base: NativeBase) -> None:
+        self._base = base
+        self.storage, self.evict, self.plan = base.storage, base.evict, base.plan
+        self.head, self.head_weight = base.head, base.head_weight
+        self._packed = [native.Layer() for _ in modules]  # each holds one projection, as its first
+        for packed, module in zip(self._packed, modules, strict=True):
+            packed.weights[0], packed.biases[0] = base.matrix(weight_of(module)), base.packer.vector(module.bias)
+        self._outputs = [module.out_features for module in modules]
+
+    def stage(self, loras: Mapping[int, Lora]) -> NativeAdapter:
+        return self._base.stage(loras, len(self._packed))
+
+    def install(self, digest: str, staged: NativeAdapter) -> int:
+        return self._base.install(digest, staged, lambda number: self._packed[number].weights[0])
+
+    def project(self, number: int, x: Tensor, plan: "array[int]") -> Tensor:
+        x, rows = x.float().contiguous(), x.shape[0]
+        y = x.new_empty(rows, self._outputs[number])
+        if not self._base.kernel.hub_project(
+            ctypes.addressof(self._packed[number]),
+            number,
+            x.data_ptr(),
+            rows,
+            y.data_ptr(),
+            plan.buffer_info()[0],
+            len(plan) // 4,
+            torch.get_num_threads(),
+        ):
+            raise MemoryError
+        return y

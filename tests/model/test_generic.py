@@ -1,0 +1,99 @@
+"""The generic runner batches other architectures, and each equals PEFT."""
+
+import json
+import shutil
+
+import pytest
+import torch
+
+from adapter_hub.core.jobs import Job
+from adapter_hub.errors import StartupError
+from adapter_hub.settings import MIB
+from tests.model.variants import VARIANTS, errors_of_every_variant, job_for, largest_error, prompt_of
+from tests.support import tiny
+from tests.support.engines import needs_kernel, real_engine, run_all
+
+STATEFUL = ["qwen3_5", "qwen3_5_moe", "lfm2"]
+ATTENTION_ONLY = ["windowed", "gemma2", "gemma3", "gemma4", "gpt_oss", "qwen3_moe", "phi3", "granite", "gpt2", "bitnet"]
+KERNELS = ["torch", pytest.param("auto", marks=needs_kernel("auto"))]
+
+
+def reference(base, folder, quant="none"):
+    model = tiny.reference(base, folder, quant)
+    model.config._attn_implementation = "eager"  # the default leaves out Gemma 2's soft cap
+    return model
+
+
+def adapters_of(base, folder):
+    """On every linear module, by its whole path: PEFT would take some short names to mean the experts."""
+    model = tiny.reference(base)
+    linear = ("Linear", "Conv1D", "AutoBitLinear")
+    paths = [path for path, module in model.named_modules() if type(module).__name__ in linear and path != "lm_head"]
+    options = {"target_modules": "|".join(paths), "strength": 0.05}
+    return [
+        tiny.make_adapter(base, folder / "a", 1, **options),
+        tiny.make_adapter(base, folder / "b", 2, r=9, **options),
+    ]
+
+
+@pytest.mark.parametrize("architecture", [*ATTENTION_ONLY, *STATEFUL])
+@torch.compiler.set_stance("force_eager")  # BitNet's layers would each be compiled
+def test_a_mixed_batch_equals_peft_past_the_window_and_again_from_the_cache(bases, tmp_path, architecture):
+    base = bases(architecture)
+    folders = [*adapters_of(base, tmp_path), None]
+    models = [reference(base, folder) for folder in folders]
+    jobs = [job_for(folders[index % 3], prompt_of(length, length)) for index, length in enumerate([40, 1, 17, 16, 70])]
+    again = [Job(job.prompt, 4, job.adapter, top_logprobs=0) for job in jobs]
+    with real_engine(base, step_tokens=32) as engine:
+        assert engine.info.runner.startswith("generic")
+        results = run_all(engine, jobs)
+        assert engine.stats().step_sequences > 2 * engine.stats().steps
+        repeats = run_all(engine, again)
+    assert (engine.stats().cached_tokens > 0) == (architecture not in STATEFUL)
+    tolerance = 0.1 if architecture == "bitnet" else 1e-3  # rounding activations to 8 bits magnifies the last place
+    for index, (job, result, repeat) in enumerate(zip(jobs, results, repeats, strict=True)):
+        assert largest_error(models[index % 3], job, result) < tolerance
+        assert repeat.logprobs == pytest.approx([token.logprob for token in result.tokens[:4]], abs=tolerance)
+    assert largest_error(models[1], jobs[0], results[0]) > 2 * max(tolerance, 0.05), "a wrong adapter would be seen"
+
+
+@pytest.mark.parametrize("cpu_kernel", KERNELS)
+@pytest.mark.parametrize(("architecture", "quant"), [("qwen2", "nf4"), ("llama", "none")])
+def test_every_variant_in_one_batch_equals_peft(bases, variants, architecture, quant, cpu_kernel):
+    with real_engine(bases(architecture), quant=quant, runner="generic", cpu_kernel=cpu_kernel) as engine:
+        assert ("kernel" in engine.info.runner) == (cpu_kernel == "auto")
+        errors = errors_of_every_variant(engine, bases(architecture), variants(architecture, VARIANTS))
+    assert {name: error for name, error in errors.items() if not error < 1e-3} == {}
+
+
+@pytest.mark.parametrize("cpu_kernel", KERNELS)
+def test_a_preempted_hybrid_goes_on_as_it_would_have_and_no_state_is_left(bases, tmp_path, cpu_kernel):
+    base, runners = bases("qwen3_5"), []
+    folders = adapters_of(base, tmp_path)
+    jobs = [job_for(folders[index % 2], prompt_of(10, index), 50) for index in range(4)]
+    options = {"quant": "nf4", "cpu_kernel": cpu_kernel, "max_seq": 64, "max_batch": 4, "kv_memory": 62_000}
+    with real_engine(base, runners.append, **options) as engine:
+        results = run_all(engine, jobs)
+    assert engine.stats().preemptions > 0 and not runners[0].decoder.states._states
+    models = [reference(base, folder, "nf4") for folder in folders]
+    assert all(largest_error(models[index % 2], jobs[index], results[index]) < 1e-3 for index in range(4))
+
+
+def test_what_only_a_long_context_would_show_is_declined(bases, tmp_path):
+    base = shutil.copytree(bases("phi3"), tmp_path / "longrope")
+    rope = {"rope_type": "longrope", "rope_theta": 1e4, "short_factor": [1.0] * 8, "long_factor": [4.0] * 8}
+    config = json.loads((base / "config.json").read_text())
+    config |= {"rope_parameters": rope, "original_max_position_embeddings": 1024}
+    (base / "config.json").write_text(json.dumps(config))
+    with pytest.raises(StartupError, match="RoPE changes past 1024 tokens"), real_engine(str(base), runner="generic"):
+        pass
+    with real_engine(str(base), max_seq=1024) as engine:
+        assert engine.info.runner.startswith("generic")
+
+
+def test_the_context_is_not_cut_to_batch_unless_that_is_asked_for(bases, caplog):
+    with real_engine(bases("gemma3"), kv_memory=MIB) as engine:
+        assert (engine.info.runner, engine.info.context) == ("stock", 4096)
+    assert "To batch, lower --max-seq or raise --kv-memory" in caplog.text
+    with real_engine(bases("gemma3"), kv_memory=MIB, runner="generic") as engine:
+        assert engine.info.context == 2048
