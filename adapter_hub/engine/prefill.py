@@ -22,8 +22,8 @@ def share_prefill(ready: list[Sequence], budget: int, cache: KVCacheManager) -> 
     unread: Counter[RequestKey] = Counter()
     for sequence in prompts:
         unread[sequence.request] += sequence.pending
-    if not prompts[0].job.background:
-        budget = _shortened(budget, unread.values())
+    if new := [unread[s.request] for s in prompts if not s.reached and not s.job.background]:
+        budget = _shortened(budget, min(new), unread.values())
 
     counts = {prompts[0]: _cut(prompts[0], max(1, budget // 4), cache)}
     left = budget - counts[prompts[0]]
@@ -36,10 +36,9 @@ def share_prefill(ready: list[Sequence], budget: int, cache: KVCacheManager) -> 
     return counts
 
 
-def _shortened(budget: int, unread: Collection[int]) -> int:
-    """A step that ends short requests' prompts stays short, since their first tokens wait for it."""
-    shortest = min(unread)
-    short = sum(count for count in unread if count <= 2 * shortest)
+def _shortened(budget: int, shortest_new: int, unread: Collection[int]) -> int:
+    """A step that reads short newcomers' prompts stays short, since their first tokens wait for it."""
+    short = sum(count for count in unread if count <= 2 * shortest_new)
     return min(budget, max(budget // 4, 2 * short))
 
 
