@@ -1,6 +1,7 @@
 """The token-level job that every dialect becomes, and what comes back from it."""
 
-from collections.abc import Callable, Sequence
+from array import array
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import dataclass, field
 from typing import Literal, Protocol
 
@@ -59,13 +60,30 @@ class Job:
         return self.adapter.digest if self.adapter else None
 
 
+class PackedAlternatives:
+    """Ids and their log-probabilities in two arrays.
+
+    As millions of tuples they take ten times the memory, which Python seldom gives back.
+    """
+
+    def __init__(self, pairs: Iterable[tuple[int, float]]) -> None:
+        ids, logprobs = zip(*pairs, strict=True)
+        self._ids, self._logprobs = array("I", ids), array("d", logprobs)
+
+    def __len__(self) -> int:
+        return len(self._ids)
+
+    def __iter__(self) -> Iterator[tuple[int, float]]:
+        return zip(self._ids, self._logprobs, strict=True)
+
+
 @dataclass(slots=True)
 class Token:
     """Log-probabilities are the model's own: before temperature, penalties, biases and grammars."""
 
     id: int
     logprob: float = 0.0
-    top: Sequence[tuple[int, float]] = ()
+    top: Sequence[tuple[int, float]] | PackedAlternatives = ()
     watched: Sequence[float] = ()
 
 

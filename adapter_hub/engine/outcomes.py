@@ -1,11 +1,12 @@
 """What a step's outcome means for one sequence."""
 
-from adapter_hub.core.jobs import FinishReason, Progress, Token
+from adapter_hub.core.jobs import FinishReason, PackedAlternatives, Progress, Token
 from adapter_hub.core.steps import Chunk, Outcome
 from adapter_hub.engine.batch import Batch
 from adapter_hub.engine.sequence import Sequence
 from adapter_hub.errors import NonFiniteLogits
 
+_MANY_ALTERNATIVES = 256
 _NOT_FINITE = (
     "The model's logits were not finite. "
     "Check the adapter for diverged weights, or restart the hub with --dtype float32."
@@ -38,6 +39,9 @@ def advance(batch: Batch, chunk: Chunk, outcome: Outcome, step_began: float) -> 
             sequence.constraint.advance(tokens[0].id)
         except Exception as error:
             return batch.fail(sequence, error, "applying the grammar")
+    if (sequence.job.top_logprobs or 0) > _MANY_ALTERNATIVES:
+        for token in (*tokens, *outcome.scores):
+            token.top = PackedAlternatives(token.top) if token.top else ()
     progress = Progress(tokens, outcome.scores, sequence.cached, sequence.queued, finish)
     if finish:
         batch.end(sequence, progress)

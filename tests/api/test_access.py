@@ -116,6 +116,13 @@ def test_each_limit_is_named_in_its_refusal(base, tmp_path):
             assert response.status_code in (400, 413) and named in response.json()["error"]["message"]
 
 
+def test_many_alternatives_which_are_stored_packed_begin_with_the_few(served):
+    few, many = (served.chat(logprobs=True, top_logprobs=count, max_tokens=1) for count in (5, 300))
+    few, many = (reply["choices"][0]["logprobs"]["content"][0]["top_logprobs"] for reply in (few, many))
+    assert len(many) == 300 and [one["token"] for one in many[:5]] == [one["token"] for one in few]
+    assert [one["logprob"] for one in many[:5]] == pytest.approx([one["logprob"] for one in few], abs=1e-4)
+
+
 def test_the_longest_prompt_is_refused_before_the_others_are_tokenized(served):
     with mock.patch("adapter_hub.hub.hub.plan", wraps=requests.plan) as plan:
         error = served.refusal("/v1/completions", 400, prompt=["short"] * 100 + ["long " * 5000])

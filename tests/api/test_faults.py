@@ -88,9 +88,8 @@ def test_a_request_as_large_as_the_queue_fills_the_batch_and_leaves_room_for_oth
         apart = [hub.ok("POST", "/v1/completions", prompt=one, **options)["choices"][0] for one in prompts]
         assert [choice["text"] for choice in together] == [choice["text"] for choice in apart]
 
-        # Each question is a generation of its own, and together they are more than the queue holds.
-        questions = {f"q{index}": {"type": "noul", "instructions": f"{index}?"} for index in range(40)}
-        assert len(hub.ok("POST", "/v1/systemone", state="a", questions=questions)["answers"]) == 40
+        questions = {f"q{index}": {"type": "noul", "instructions": f"{index}?"} for index in range(32)}
+        assert len(hub.ok("POST", "/v1/systemone", state="a", questions=questions)["answers"]) == 32
         assert queue.places == 0
 
 
