@@ -6,7 +6,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from adapter_hub.model.weights import Weight, weight_of
+from adapter_hub.model.weights import Weight, is_plain_linear, weight_of
 
 PROJECTIONS = (
     "self_attn.q_proj",
@@ -20,7 +20,6 @@ PROJECTIONS = (
 GROUPS = (range(0, 3), range(3, 4), range(4, 6), range(6, 7))  # projections that read the same input
 _FAMILIES = ("llama", "mistral", "qwen2", "qwen3")
 _FIXED_ROPES = ("default", "linear", "llama3", "yarn")  # the others change with a sequence's length
-_LINEARS = ("Linear", "Linear4bit")
 
 
 def module_number(stem: str) -> int:
@@ -87,8 +86,8 @@ def why_not_packed(model: Any, context: int) -> str | None:
     layer_types = getattr(config, "layer_types", None)
     if window and window < context and (not layer_types or "sliding_attention" in layer_types):
         return f"its attention window of {window} is shorter than the context (see --max-seq)"
-    kinds = {type(layer.get_submodule(name)).__name__ for layer in model.model.layers for name in PROJECTIONS}
-    if not kinds.issubset(_LINEARS):
+    modules = [layer.get_submodule(name) for layer in model.model.layers for name in PROJECTIONS]
+    if kinds := {type(module).__name__ for module in modules if not is_plain_linear(module)}:
         return f"its projections are {', '.join(sorted(kinds))}"
     return None
 

@@ -36,6 +36,11 @@ class Quantized:
 Weight = Tensor | Quantized  # [outputs, inputs]
 
 
+def is_plain_linear(module: nn.Module) -> bool:
+    """Any other, such as BitNet's, does more than multiply. By name, since Unsloth replaces classes."""
+    return isinstance(module, nn.Linear) and type(module).__name__ in ("Linear", "Linear4bit")
+
+
 def weight_of(module: nn.Module) -> Weight:
     weight = module.get_parameter("weight")
     state = getattr(weight, "quant_state", None)

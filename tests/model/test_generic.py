@@ -5,6 +5,7 @@ import shutil
 
 import pytest
 import torch
+from transformers import AutoConfig, AutoModelForImageTextToText
 
 from adapter_hub.core.jobs import Job
 from adapter_hub.errors import StartupError
@@ -97,3 +98,36 @@ def test_the_context_is_not_cut_to_batch_unless_that_is_asked_for(bases, caplog)
     assert "To batch, lower --max-seq or raise --kv-memory" in caplog.text
     with real_engine(bases("gemma3"), kv_memory=MIB, runner="generic") as engine:
         assert engine.info.context == 2048
+
+
+TOWER = {"hidden_size": 64, "intermediate_size": 64, "patch_size": 4}
+SIGLIP = TOWER | {"num_hidden_layers": 1, "num_attention_heads": 2, "image_size": 16}
+WITH_VISION = {
+    "gemma3": ("gemma3", SIGLIP, {"mm_tokens_per_image": 4}),
+    "qwen3_5": ("qwen3_5", TOWER | {"depth": 1, "num_heads": 2, "out_hidden_size": 64}, {}),
+    "idefics3": ("llama", SIGLIP, {"pad_token_id": None}),  # SmolVLM, which has no class for text alone
+}
+
+
+def with_vision(bases, folder, model_type):
+    text, vision, more = WITH_VISION[model_type]
+    text_config = AutoConfig.from_pretrained(bases(text)).to_dict()
+    config = AutoConfig.for_model(model_type, text_config=text_config, vision_config=vision, **more)
+    model = AutoModelForImageTextToText.from_config(config).eval()
+    model.save_pretrained(folder)
+    tiny.make_tokenizer().save_pretrained(folder)
+    return model
+
+
+@pytest.mark.parametrize("model_type", WITH_VISION)
+def test_a_vision_language_base_is_batched_for_text(bases, tmp_path, model_type):
+    model, job = with_vision(bases, tmp_path, model_type), job_for(None, prompt_of(20))
+    with real_engine(str(tmp_path)) as engine:
+        assert engine.info.runner.startswith("generic")
+        assert largest_error(model, job, run_all(engine, [job])[0]) < 1e-3
+
+
+def test_a_model_that_writes_no_text_is_refused_in_a_sentence(tmp_path):
+    AutoConfig.for_model("vit").save_pretrained(tmp_path)
+    with pytest.raises(StartupError, match="is a vit model, which does not continue text"), real_engine(str(tmp_path)):
+        pass

@@ -13,7 +13,8 @@ from adapter_hub.core.steps import Capacity
 from adapter_hub.model.adapters.lora import Lora
 from adapter_hub.model.architecture import PROJECTIONS, Architecture, DecoderWeights, LayerWeights
 from adapter_hub.model.kernels.triton import launch
-from adapter_hub.model.runners.decoder import DeviceBase, LayerDecoder
+from adapter_hub.model.runners.decoder import LayerDecoder
+from adapter_hub.model.runners.device_base import DeviceBase
 from adapter_hub.model.runners.packed import PackedRunner
 from adapter_hub.model.runners.triton_parts import triton_parts
 from adapter_hub.model.sampling.sampler import Sampler

@@ -41,12 +41,25 @@ def import_unsloth() -> Any:
     return unsloth
 
 
+def _auto_class(config: Any, plan: LoadPlan) -> Any:
+    """A vision-language model that has no class for text alone is loaded whole."""
+    import transformers
+
+    if type(config) in transformers.MODEL_FOR_CAUSAL_LM_MAPPING:
+        return transformers.AutoModelForCausalLM
+    if type(config) in transformers.MODEL_FOR_IMAGE_TEXT_TO_TEXT_MAPPING and not config.is_encoder_decoder:
+        if plan.loader == "unsloth" and plan.device.type == "cpu":
+            raise StartupError(f"On a CPU, Unsloth cannot load a {config.model_type} model. Add --loader transformers.")
+        return transformers.AutoModelForImageTextToText
+    raise StartupError(
+        f"{plan.name} is a {config.model_type} model, which does not continue text. Name a causal language model."
+    )
+
+
 def _check_memory(config: Any, plan: LoadPlan, four_bit: bool) -> None:
     """On a CPU the system would kill the process without a word, so estimate first."""
-    from transformers import AutoModelForCausalLM
-
     with torch.device("meta"):
-        skeleton = AutoModelForCausalLM.from_config(config)
+        skeleton = _auto_class(config, plan).from_config(config)
     weights = sum(parameter.numel() for parameter in skeleton.parameters())
     table = skeleton.get_input_embeddings().weight.numel()
     needed = table * plan.dtype.itemsize + (weights - table) * (0.5 if four_bit else plan.dtype.itemsize)
@@ -75,7 +88,7 @@ def _load_with_unsloth(plan: LoadPlan, four_bit: bool) -> Any:
 
 
 def load_with_transformers(plan: LoadPlan, quantize: bool) -> Any:
-    from transformers import AutoModelForCausalLM, BitsAndBytesConfig
+    from transformers import AutoConfig, BitsAndBytesConfig
 
     options = {}
     if quantize:  # as Unsloth quantizes, so that both loaders hold the same weights
@@ -85,7 +98,8 @@ def load_with_transformers(plan: LoadPlan, quantize: bool) -> Any:
             bnb_4bit_use_double_quant=True,
             bnb_4bit_compute_dtype=plan.dtype,
         )
-    return AutoModelForCausalLM.from_pretrained(
+    auto_class = _auto_class(AutoConfig.from_pretrained(plan.name, trust_remote_code=False), plan)
+    return auto_class.from_pretrained(
         plan.name, dtype=plan.dtype, device_map={"": str(plan.device)}, trust_remote_code=False, **options
     )
 

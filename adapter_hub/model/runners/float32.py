@@ -5,18 +5,17 @@ from contextlib import ExitStack, contextmanager
 from functools import partial
 from typing import Any
 
-import bitsandbytes as bnb
 import torch
 from torch import Tensor, nn
 
 from adapter_hub.model.adapters.patches import Forward, Patch, patched
-from adapter_hub.model.weights import dense, rows_at_once, weight_of
+from adapter_hub.model.weights import dense, is_plain_linear, rows_at_once, weight_of
 
 _NARROW = (torch.float16, torch.bfloat16)
 _SMALL = 1 << 20  # numbers; a parent may read a parameter of this size without calling its module
 
 
-def _linear(module: nn.Linear, x: Tensor, _: Forward) -> Tensor:
+def _linear(module: Any, x: Tensor, _: Forward) -> Tensor:
     weight = dense(weight_of(module))
     y = torch.cat([x.float() @ part.float().T for part in weight.split(rows_at_once(weight))], -1)
     return y if module.bias is None else y + module.bias.float()
@@ -45,7 +44,7 @@ def in_float32(model: Any) -> Iterator[None]:
     patches: dict[nn.Module, Patch] = {}
     with ExitStack() as stack:
         for module in model.modules():
-            if type(module) in (nn.Linear, bnb.nn.Linear4bit):
+            if is_plain_linear(module):
                 patches[module] = partial(_linear, module)
             elif isinstance(module, nn.Embedding):
                 patches[module] = lambda ids, forward: forward(ids).float()

@@ -19,7 +19,8 @@ from adapter_hub.model.kernels.reference.attention import TorchAttention
 from adapter_hub.model.kernels.reference.layers import TorchLayers
 from adapter_hub.model.kernels.triton.support import TRITON
 from adapter_hub.model.runners import graphs
-from adapter_hub.model.runners.decoder import DeviceBase, LayerDecoder
+from adapter_hub.model.runners.decoder import LayerDecoder
+from adapter_hub.model.runners.device_base import DeviceBase
 from adapter_hub.model.runners.packed import Decoder, PackedRunner
 from adapter_hub.model.runners.self_check import check_blocks, check_length
 from adapter_hub.model.runners.sizing import plan_capacity

@@ -9,7 +9,7 @@ from adapter_hub.model.kernels.triton.draws import TritonDraw
 from adapter_hub.model.kernels.triton.launch import Launcher
 from adapter_hub.model.kernels.triton.layers import TritonLayers
 from adapter_hub.model.kernels.triton.nf4 import TritonProduct, can_multiply
-from adapter_hub.model.runners.decoder import DeviceBase
+from adapter_hub.model.runners.device_base import DeviceBase
 from adapter_hub.model.runners.tuning import Tuning
 from adapter_hub.model.sampling.draws import Draw
 from adapter_hub.model.weights import Quantized

@@ -16,7 +16,8 @@ from adapter_hub.model.batch import Batch
 from adapter_hub.model.device import synchronize
 from adapter_hub.model.kernels.interface import Kernels, Product
 from adapter_hub.model.runners import graphs
-from adapter_hub.model.runners.decoder import DeviceBase, LayerDecoder
+from adapter_hub.model.runners.decoder import LayerDecoder
+from adapter_hub.model.runners.device_base import DeviceBase
 from adapter_hub.model.runners.packed import Decoder
 from adapter_hub.model.runners.probes import decode_step, probe_chunk, probe_tokens, probe_weights
 

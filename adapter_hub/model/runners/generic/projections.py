@@ -5,7 +5,6 @@ from array import array
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from typing import Any, Protocol
 
-import bitsandbytes as bnb
 import torch
 from torch import Tensor, nn
 
@@ -17,12 +16,7 @@ from adapter_hub.model.kernels.native import kernel as native
 from adapter_hub.model.kernels.native.base import NativeAdapter, NativeBase
 from adapter_hub.model.kernels.reference.layers import add_lora
 from adapter_hub.model.kernels.reference.product import Linear
-from adapter_hub.model.weights import weight_of
-
-
-def is_plain(module: nn.Module) -> bool:
-    """Any other, such as BitNet's, does more than multiply by its weight."""
-    return type(module) in (nn.Linear, bnb.nn.Linear4bit)
+from adapter_hub.model.weights import is_plain_linear, weight_of
 
 
 class Projections(Protocol):
@@ -54,7 +48,7 @@ class TorchProjections:
 
     def _product(self, module: Any) -> Callable[[Tensor], Tensor]:
         """Without the bias, which comes after DoRA's gain."""
-        if is_plain(module):
+        if is_plain_linear(module):
             return Linear(weight_of(module), self.storage)
         forward, bias = module.forward, module.bias
         return forward if bias is None else lambda x: forward(x) - bias

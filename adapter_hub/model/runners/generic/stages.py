@@ -12,13 +12,13 @@ from adapter_hub.core.steps import BLOCK, Capacity, blocks_for
 from adapter_hub.model.kernels.native.base import NativeBase, why_not_packable
 from adapter_hub.model.kernels.triton.support import TRITON
 from adapter_hub.model.runners.generic.decoder import GenericDecoder, GenericRunner
-from adapter_hub.model.runners.generic.projections import NativeProjections, Projections, TorchProjections, is_plain
+from adapter_hub.model.runners.generic.projections import NativeProjections, Projections, TorchProjections
 from adapter_hub.model.runners.generic.survey import NotGeneric, survey
 from adapter_hub.model.runners.self_check import check_blocks
 from adapter_hub.model.runners.sizing import kv_memory, plan_capacity
 from adapter_hub.model.runners.stages import Stage
 from adapter_hub.model.sampling.sampler import Sampler
-from adapter_hub.model.weights import Quantized, weight_of
+from adapter_hub.model.weights import Quantized, is_plain_linear, weight_of
 from adapter_hub.settings import MIB, Settings
 
 log = logging.getLogger(__name__)
@@ -63,7 +63,7 @@ class GenericStages:
         yield Stage("generic on torch", self._torch, step_rows)
 
     def _why_not_native(self) -> str | None:
-        if kinds := {type(module).__name__ for module in self._modules if not is_plain(module)}:
+        if kinds := {type(module).__name__ for module in self._modules if not is_plain_linear(module)}:
             return f"the model's projections are {', '.join(sorted(kinds))}"
         return why_not_packable([weight_of(module) for module in (*self._modules, self._head)])
 
