@@ -1,7 +1,7 @@
 """Sends replies, whole or as events, and keeps the making of large ones off the event loop."""
 
 import asyncio
-from collections.abc import AsyncIterator, Callable, Iterable
+from collections.abc import AsyncIterator, Callable, Iterable, Iterator
 
 import msgspec
 from litestar import Response
@@ -30,8 +30,32 @@ def json_bytes(content: bytes) -> Answer:
     return Stream(_slices(content), media_type="application/json", headers={"content-length": str(len(content))})
 
 
+def _pieces(value: object) -> Iterator[bytes]:
+    """JSON in parts. One call for a whole reply would hold the GIL while it copied every `Raw`."""
+    if isinstance(value, dict) and value:
+        for index, (key, item) in enumerate(value.items()):
+            yield (b"," if index else b"{") + msgspec.json.encode(str(key)) + b":"
+            yield from _pieces(item)
+        yield b"}"
+    elif isinstance(value, list) and value and isinstance(value[-1], dict | msgspec.Raw):
+        for index, item in enumerate(value):
+            yield b"," if index else b"["
+            yield from _pieces(item)
+        yield b"]"
+    else:
+        yield msgspec.json.encode(value)
+
+
 async def whole(build: Callable[[], object]) -> Answer:
-    return json_bytes(await asyncio.to_thread(lambda: msgspec.json.encode(build())))
+    def encode() -> tuple[list[bytes], int]:
+        pieces = list(_pieces(build()))
+        size = sum(map(len, pieces))
+        return [b"".join(pieces)] if size <= MIB else pieces, size
+
+    pieces, size = await asyncio.to_thread(encode)
+    if size <= MIB:
+        return json_bytes(pieces[0])
+    return Stream(off_loop(pieces), media_type="application/json", headers={"content-length": str(size)})
 
 
 async def off_loop(events: Iterable[bytes]) -> AsyncIterator[bytes]:
