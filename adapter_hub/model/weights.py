@@ -1,10 +1,15 @@
-"""A projection's weight, dense or 4-bit, apart from the module that it was loaded into."""
+"""A projection's weight, dense, 4-bit or in a GGUF file's blocks, apart from the module that it was loaded into."""
 
 from dataclasses import dataclass
+from typing import TYPE_CHECKING
 
-import bitsandbytes as bnb
 import torch
 from torch import Tensor, nn
+
+from adapter_hub.model.ggml import Blocks, BlockTensor
+
+if TYPE_CHECKING:
+    import bitsandbytes as bnb
 
 
 @dataclass(frozen=True)
@@ -20,6 +25,8 @@ class Quantized:
 
     def expanded_state(self, dtype: torch.dtype) -> "bnb.functional.QuantState":
         """With one float32 scale for each block, and dequantizing to `dtype`."""
+        import bitsandbytes as bnb
+
         state, scales = self.state, self.state.absmax
         if state.nested:
             scales = bnb.functional.dequantize_blockwise(scales, state.state2) + state.offset
@@ -33,7 +40,7 @@ class Quantized:
         )
 
 
-Weight = Tensor | Quantized  # [outputs, inputs]
+Weight = Tensor | Quantized | Blocks  # [outputs, inputs]
 
 
 def is_plain_linear(module: nn.Module) -> bool:
@@ -43,13 +50,19 @@ def is_plain_linear(module: nn.Module) -> bool:
 
 def weight_of(module: nn.Module) -> Weight:
     weight = module.get_parameter("weight")
+    if isinstance(weight, BlockTensor) and weight.blocks:
+        return weight.blocks
     state = getattr(weight, "quant_state", None)
     return weight.data if state is None else Quantized(weight.data.view(torch.uint8).view(-1, 1), state)
 
 
 def dense(weight: Weight) -> Tensor:
-    """A 4-bit weight in float32. A dense one is not copied, whatever its type."""
+    """A packed weight in float32. A dense one is not copied, whatever its type."""
+    if isinstance(weight, Blocks):
+        return weight.decoded(torch.float32)
     if isinstance(weight, Quantized):
+        import bitsandbytes as bnb
+
         return bnb.functional.dequantize_4bit(weight.codes, weight.expanded_state(torch.float32))
     return weight
 

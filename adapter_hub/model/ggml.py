@@ -1,0 +1,104 @@
+"""A GGUF file's matrices in ggml's own blocks, decoded a few rows at a time."""
+
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import Any, Self
+
+import torch
+from torch import Tensor
+from torch.utils._pytree import tree_map_only
+
+FLOAT_KINDS = {"F32": torch.float32, "F16": torch.float16, "BF16": torch.bfloat16}
+_NUMBERS_AT_ONCE = 1 << 20
+
+
+@dataclass(frozen=True)
+class Blocks:
+    data: Tensor  # [outputs, bytes per row] uint8, contiguous, with rows in transformers' order
+    kind: str  # ggml's name for the type, such as Q4_0 or F16
+    shape: tuple[int, int]  # outputs, inputs
+
+    def rows(self, which: slice | Tensor) -> Tensor:
+        """[rows, inputs] in float32, exactly."""
+        data = self.data[which]
+        if self.kind in FLOAT_KINDS:
+            return data.view(FLOAT_KINDS[self.kind]).float()
+        import gguf
+
+        return torch.from_numpy(gguf.dequantize(data.numpy(), gguf.GGMLQuantizationType[self.kind]))
+
+    def _parts(self) -> list[slice]:
+        step = max(1, _NUMBERS_AT_ONCE // self.shape[1])
+        return [slice(first, first + step) for first in range(0, self.shape[0], step)]
+
+    def decoded(self, dtype: torch.dtype) -> Tensor:
+        if FLOAT_KINDS.get(self.kind) == dtype:
+            return self.data.view(dtype)
+        whole = torch.empty(self.shape, dtype=dtype)
+        for part in self._parts():
+            whole[part] = self.rows(part)
+        return whole
+
+    def as_floats(self) -> Tensor:
+        """A matrix of floats as it is stored, and any other in float16, the type of ggml's scales."""
+        return self.decoded(FLOAT_KINDS.get(self.kind, torch.float16))
+
+    def multiply(self, x: Tensor) -> Tensor:
+        """x @ weight.T"""
+        wide = x.float()
+        return torch.cat([wide @ self.rows(part).T for part in self._parts()], -1).to(x.dtype)
+
+
+class BlockTensor(Tensor):
+    """Blocks in the guise of a float32 matrix, so that plain `nn.Linear` and `nn.Embedding` can hold them.
+
+    Products and look-ups never decode all of it. Any other operation does, for as long as it lasts.
+    """
+
+    blocks: Blocks | None  # None after `read_from`
+    rows: Callable[[Tensor], Tensor]
+
+    def __new__(cls, blocks: Blocks) -> Self:
+        return Tensor._make_wrapper_subclass(cls, blocks.shape, dtype=torch.float32, device="cpu")
+
+    def __init__(self, blocks: Blocks) -> None:
+        self.blocks, self.rows = blocks, blocks.rows
+
+    def __repr__(self, *, tensor_contents: object = None) -> str:
+        return f"BlockTensor({self.blocks and self.blocks.kind}, {tuple(self.shape)})"
+
+    def read_from(self, rows: Callable[[Tensor], Tensor]) -> None:
+        """Lets go of the blocks in favour of another copy, as a tied table does for the kernel's head."""
+        self.blocks, self.rows = None, rows
+
+    def _look_up(self, ids: Tensor) -> Tensor:
+        return self.rows(ids.flatten()).view(*ids.shape, self.shape[1])
+
+    def _decoded(self) -> Tensor:
+        return self.blocks.decoded(torch.float32) if self.blocks else self.rows(torch.arange(len(self)))
+
+    @classmethod
+    def __torch_function__(cls, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        match func.__name__, args:
+            case "linear", (x, BlockTensor(blocks=Blocks() as blocks), *rest):
+                bias = rest[0] if rest else (kwargs or {}).get("bias")
+                return blocks.multiply(x) if bias is None else blocks.multiply(x) + bias
+            case ("embedding", (ids, BlockTensor() as table, *_)) | ("index_select", (BlockTensor() as table, 0, ids)):
+                return table._look_up(ids)
+            case "__getitem__", (BlockTensor() as table, Tensor(dtype=torch.int64) as ids):
+                return table._look_up(ids)
+            case "__getitem__" | "split", (BlockTensor() as matrix, *rest):  # views, which a copy cannot be
+                return func(matrix._decoded(), *rest, **kwargs or {})
+            case "data_ptr", (matrix,):
+                return id(matrix)  # tied modules share one object
+            case name, (matrix,) if name == "detach" or func == Tensor.data.__get__:  # type: ignore[attr-defined]
+                return matrix
+        with torch._C.DisableTorchFunctionSubclass():
+            return func(*args, **kwargs or {})
+
+    @classmethod
+    def __torch_dispatch__(cls, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:  # type: ignore[override]
+        if func._schema.is_mutable and isinstance(args[0], cls):
+            raise TypeError(f"A GGUF file's weights cannot be changed, as {func} would.")
+        args, kwargs = tree_map_only(cls, cls._decoded, (args, kwargs or {}))
+        return func(*args, **kwargs)
