@@ -1,0 +1,1 @@
+"""Images: the tower turns each into rows, which take the place of its tokens' embeddings."""
