@@ -10,7 +10,7 @@ from adapter_hub.core.steps import Capacity, Chunk, Outcome
 from adapter_hub.model.adapters.footprint import footprint
 from adapter_hub.model.adapters.lora import AdapterWeights, read_adapter
 from adapter_hub.model.adapters.patches import Patch, adapter_patches, patched
-from adapter_hub.model.device import on_device, upload
+from adapter_hub.model.device import free_memory, on_device, upload
 from adapter_hub.model.sampling.rows import wanted_rows
 from adapter_hub.model.sampling.sampler import Sampler
 
@@ -47,6 +47,12 @@ class StockRunner:
     def release(self, key: int) -> None:
         self._caches.pop(key, None)
         self.sampler.release(key)
+
+    def sleep(self) -> None:
+        free_memory(self._table.device)  # there is no store, but torch keeps what the caches held
+
+    def wake(self) -> None:
+        pass
 
     def step(self, chunks: list[Chunk]) -> list[Outcome]:
         return [outcome for chunk in chunks for outcome in self._step(chunk)]
