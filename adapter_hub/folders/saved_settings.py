@@ -9,7 +9,7 @@ import msgspec
 from adapter_hub.core.models import ModelSettings
 from adapter_hub.folders.files import EXPORT_RECORD
 
-_LOCAL = ("pinned",)  # says how this hub spends its memory, and nothing about the model
+_LOCAL = ("pinned", "keep_versions", "record", "record_days")  # what this hub keeps; nothing about the model
 
 
 def write_export_record(target: Path, settings: ModelSettings, trained_precision: str | None) -> None:
