@@ -27,12 +27,12 @@ def _plain_key(key: str, base: BaseInfo) -> str:
     suffix = suffixes.get(role or "", key[len(path) + 1 :])
     if role == "own_table" and suffix != "modules_to_save.weight":
         suffix = "weight"
-    return f"base_model.model.{base.modules[stem].path}.{suffix}"
+    return f"base_model.model.{base.all_modules[stem].path}.{suffix}"
 
 
 def _mended_options(config: dict[str, Any], manifest: Manifest, base: BaseInfo) -> dict[str, Any]:
     """PEFT goes by the config where the hub goes by the tensors, so the config must say what they do."""
-    loras = {base.modules[stem].path: module for stem, module in manifest.modules.items() if module.rank}
+    loras = {base.all_modules[stem].path: module for stem, module in manifest.modules.items() if module.rank}
     mended: dict[str, Any] = {
         option: True
         for option, role in (("use_dora", "magnitude"), ("lora_bias", "bias"))
