@@ -57,6 +57,13 @@ class NativeDecoder:
         kinds = len(PROJECTIONS)
         return self._base.install(digest, staged, lambda number: self._layers[number // kinds].weights[number % kinds])
 
+    def sleep(self) -> None:
+        self._kv = reserve(len(self._kv))  # which costs nothing until it is written
+        self._model.kv = self._kv.data_ptr()
+
+    def wake(self) -> None:
+        pass
+
     def forward(self, x: Tensor, batch: Batch) -> Tensor:
         blocks, offsets = batch.block_tables
         chunks, spans = array("q"), self._base.plan(batch.spans)
