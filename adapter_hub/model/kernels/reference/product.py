@@ -6,6 +6,7 @@ import bitsandbytes as bnb
 import torch
 from torch import Tensor
 
+from adapter_hub.model.ggml import Blocks
 from adapter_hub.model.weights import Quantized, Weight, dense
 
 
@@ -25,6 +26,8 @@ class Linear:
     def __call__(self, x: Tensor) -> Tensor:
         if isinstance(self.weight, Quantized):
             return bnb.matmul_4bit(x, self.weight.codes, self.weight.state)
+        if isinstance(self.weight, Blocks):
+            return self.weight.multiply(x)
         return torch.nn.functional.linear(x, self.weight)
 
     def dense(self) -> Tensor:
