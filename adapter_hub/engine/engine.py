@@ -16,6 +16,7 @@ from adapter_hub.core.steps import Runner
 from adapter_hub.engine.residency import Residency
 from adapter_hub.engine.scheduler import Scheduler
 from adapter_hub.engine.sequence import Sequence
+from adapter_hub.engine.sleep import Sleep, SleepRequest
 from adapter_hub.errors import DeviceLost, Unavailable
 
 log = logging.getLogger(__name__)
@@ -29,8 +30,10 @@ class Engine:
         """Starts loading at once; `ready` tells when that has ended."""
         self.ready: Future[None] = Future()
         self.failure: str | None = None
+        self.asleep = False  # from when `sleep` is called until `wake` has succeeded
+        self._sleep_lock = threading.Lock()
         self._failure_kind = Unavailable
-        self._inbox: queue.SimpleQueue[Sequence | Command] = queue.SimpleQueue()
+        self._inbox: queue.SimpleQueue[Sequence | SleepRequest | Command] = queue.SimpleQueue()
         self._inbox_lock = threading.Lock()  # no job enters once the inbox was emptied for good
         self._keys = itertools.count()
         self._stats = EngineStats()
@@ -42,10 +45,7 @@ class Engine:
 
     def submit(self, job: Job, sink: Sink) -> Cancel:
         key = next(self._keys)
-        with self._inbox_lock:
-            if self.failure:
-                raise self._failure_kind(self.failure)
-            self._inbox.put(Sequence(key, job, sink))
+        self._post(Sequence(key, job, sink))
         return lambda: self._inbox.put(lambda: self._cancel(key))
 
     def pin(self, adapters: Many[AdapterHandle]) -> None:
@@ -57,19 +57,44 @@ class Engine:
     def stats(self) -> EngineStats:
         return self._stats
 
+    def sleep(self) -> None:
+        """Blocks until the jobs submitted so far have ended and the KV store's memory is given back.
+
+        The prefix cache is lost. Adapters stay on the device, and new jobs wait for `wake`.
+        """
+        with self._sleep_lock:
+            self.asleep = True
+            self._post(SleepRequest(True, done := Future[None]()))
+            done.result()
+
+    def wake(self) -> None:
+        """Blocks. Raises `OutOfMemory`, and sleeps on, if the memory is no longer free."""
+        with self._sleep_lock:
+            self._post(SleepRequest(False, done := Future[None]()))
+            done.result()
+            self.asleep = False
+
     def close(self) -> None:
         self._closing = True
-        self._wake()
+        self._nudge()
         if self.ready.done():
             self._thread.join()
 
-    def _wake(self) -> None:
+    def _post(self, item: Sequence | SleepRequest) -> None:
+        with self._inbox_lock:
+            if self.failure:
+                raise self._failure_kind(self.failure)
+            self._inbox.put(item)
+
+    def _nudge(self) -> None:
         self._inbox.put(lambda: None)
 
     def _cancel(self, key: int) -> None:
         batch = self._scheduler.batch
         if sequence := batch.sequences.get(key):
             batch.end(sequence, Progress(finish="cancelled"))
+        elif sequence := self._sleep.held.pop(key, None):
+            sequence.sink(Progress(finish="cancelled"))
 
     def _pin(self, adapters: Many[AdapterHandle]) -> None:
         residency, in_use = self._scheduler.residency, self._scheduler.batch.digests
@@ -97,8 +122,9 @@ class Engine:
             self.failure = str(error)
             return self.ready.set_exception(error)
         self.info = runner.info
-        residency = Residency(runner, adapter_memory, max_adapters, self._reader, self._wake)
+        residency = Residency(runner, adapter_memory, max_adapters, self._reader, self._nudge)
         self._scheduler = Scheduler(runner, residency)
+        self._sleep = Sleep(runner, self._scheduler.batch)
         self._publish_stats()
         self.ready.set_result(None)
         reason = "The hub is shutting down. Send the request again when it is back."
@@ -107,6 +133,7 @@ class Engine:
             while not self._closing:
                 self._read_inbox(wait=not busy)
                 busy = self._scheduler.step()
+                busy |= self._sleep.advance()
                 self._publish_stats()
         except DeviceLost as error:
             log.critical("The device was lost", exc_info=error)
@@ -119,29 +146,35 @@ class Engine:
     def _read_inbox(self, wait: bool) -> None:
         while wait or not self._inbox.empty():
             item, wait = self._inbox.get(), False
-            if isinstance(item, Sequence):
-                self._scheduler.batch.add(item)
-            else:
+            if isinstance(item, SleepRequest):
+                self._sleep.request = item
+            elif not isinstance(item, Sequence):
                 item()
+            elif self._sleep.holds_new_jobs:
+                self._sleep.held[item.key] = item
+            else:
+                self._scheduler.batch.add(item)
 
     def _turn_everyone_away(self, reason: str) -> None:
         with self._inbox_lock:
             self.failure = reason
-        stranded = list(self._scheduler.batch.sequences.values())
+        stranded: list[object] = [*self._scheduler.batch.sequences.values(), *self._sleep.held.values()]
         while not self._inbox.empty():
-            if isinstance(item := self._inbox.get(), Sequence):
-                stranded.append(item)
-        for sequence in stranded:
-            sequence.sink(Progress(finish="error", error=self._failure_kind(reason)))
+            stranded.append(self._inbox.get())
+        for item in (*stranded, self._sleep.request):
+            if isinstance(item, Sequence):
+                item.sink(Progress(finish="error", error=self._failure_kind(reason)))
+            elif isinstance(item, SleepRequest):
+                item.done.set_exception(self._failure_kind(reason))
         self._reader.shutdown(wait=False, cancel_futures=True)
-        del self._scheduler
+        del self._scheduler, self._sleep  # and with them the runner
 
     def _publish_stats(self) -> None:
         batch, residency = self._scheduler.batch, self._scheduler.residency
         self._stats = replace(
             batch.stats,
             running=len(batch.running),
-            waiting=len(batch.sequences) - len(batch.running),
+            waiting=len(batch.sequences) - len(batch.running) + len(self._sleep.held),
             adapter_loads=residency.loads,
             adapter_bytes=residency.size,
             resident=residency.resident,

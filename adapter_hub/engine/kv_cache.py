@@ -81,6 +81,10 @@ class KVCacheManager:
     def forget(self, digest: str) -> None:
         self._pool.forget(digest)
 
+    def clear(self) -> None:
+        """Drops the prefix cache. No sequence may hold any of it."""
+        self._pool = BlockPool(self._capacity.blocks)
+
     def usage(self) -> dict[str, int]:
         pool, size = self._pool, self._capacity.block_bytes
         return {

@@ -74,6 +74,12 @@ class ScriptedRunner:
     def release(self, key):
         pass
 
+    def sleep(self):
+        self.store = None
+
+    def wake(self):
+        self.store = {}
+
     def step(self, chunks):
         self.batches.append([(chunk.job, chunk.size) for chunk in chunks])
         states = [_states(chunk) for chunk in chunks]

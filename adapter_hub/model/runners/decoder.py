@@ -16,6 +16,7 @@ from adapter_hub.model.batch import Batch
 from adapter_hub.model.device import upload
 from adapter_hub.model.kernels.interface import AttentionOptions, Kernels, Product, Projection, Upload
 from adapter_hub.model.runners.device_base import DeviceBase
+from adapter_hub.model.stores import give_back, take_back
 
 
 @dataclass(frozen=True)
@@ -52,6 +53,12 @@ class LayerDecoder:
 
     def evict(self, digest: str) -> None:
         self.adapters.pop(digest, None)
+
+    def sleep(self) -> None:
+        give_back([self.base.store])
+
+    def wake(self) -> None:
+        take_back([self.base.store])
 
     def forward(self, x: Tensor, batch: Batch) -> Tensor:
         return self.run(x, self.plan(batch, self._upload))

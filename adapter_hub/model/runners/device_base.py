@@ -29,7 +29,8 @@ class DeviceBase:
         self.layers = [_layer_without_weights(layer, self.dtype) for layer in weights.layers]
         self.rope = shape.rope_table(context).to(self.device)
         size = (shape.layers, 2, blocks * BLOCK, shape.kv_heads, shape.head_dim)
-        self.kv = [LayerKV(*pair) for pair in torch.empty(size, device=self.device, dtype=self.dtype)]
+        self.store = torch.empty(size, device=self.device, dtype=self.dtype)
+        self.kv = [LayerKV(*pair) for pair in self.store]
 
     def groups(self) -> list[range]:
         """The modules of each product: four for each layer."""

@@ -1,4 +1,4 @@
-"""Short steps as CUDA graphs: one for each row count, all captured at start-up.
+"""Short steps as CUDA graphs: one for each row count, all captured at start-up and on waking.
 
 A graph holds only addresses. Lengths, block tables and adapters reach it through buffers that each
 step fills, so nothing that happens while serving calls for another.
@@ -80,9 +80,20 @@ class GraphDecoder:
         self._eager, self._sizes, self.storage = decoder, sizes, decoder.storage
         self.stage, self.install, self.evict = decoder.stage, decoder.install, decoder.evict
         self.head, self.head_weight = decoder.head, decoder.head_weight
+        self._graphs = self._capture()
+
+    def _capture(self) -> dict[int, Graph]:
         recorder = Recorder()
         # Largest first, so that the others fit in the memory that it leaves.
-        self._graphs = {rows: Graph(decoder, rows, recorder) for rows in reversed(sizes)}
+        return {rows: Graph(self._eager, rows, recorder) for rows in reversed(self._sizes)}
+
+    def sleep(self) -> None:
+        self._graphs = {}  # they hold the store's address
+        self._eager.sleep()
+
+    def wake(self) -> None:
+        self._eager.wake()
+        self._graphs = self._capture()
 
     def forward(self, x: Tensor, batch: Batch) -> Tensor:
         rank = max((self._eager.adapters[digest].rank for digest, _ in batch.spans if digest), default=0)

@@ -7,11 +7,12 @@ from torch import Tensor
 
 from adapter_hub.core.adapters import AdapterData, BaseInfo, Manifest
 from adapter_hub.core.steps import Capacity, Chunk, Outcome
+from adapter_hub.errors import OutOfMemory
 from adapter_hub.model.adapters.footprint import footprint
 from adapter_hub.model.adapters.lora import AdapterWeights, Lora, TableEdits, read_adapter
 from adapter_hub.model.adapters.tables import Embedding, Head
 from adapter_hub.model.batch import Batch, spans_of
-from adapter_hub.model.device import on_device, upload
+from adapter_hub.model.device import free_memory, on_device, upload
 from adapter_hub.model.sampling.rows import Row, wanted_rows
 from adapter_hub.model.sampling.sampler import Sampler
 
@@ -33,6 +34,11 @@ class Decoder(Protocol):
     def head(self, hidden: Tensor, /) -> Tensor: ...
 
     def head_weight(self) -> Tensor: ...
+
+    def sleep(self) -> None:
+        """Drops the KV store's memory. It may be called twice."""
+
+    def wake(self) -> None: ...
 
 
 class Staged(NamedTuple):
@@ -76,6 +82,19 @@ class PackedRunner:
 
     def release(self, key: int) -> None:
         self.sampler.release(key)
+
+    def sleep(self) -> None:
+        with on_device(self._device):
+            self.decoder.sleep()
+            free_memory(self._device)  # out of torch's cache, where another process could not use it
+
+    def wake(self) -> None:
+        try:
+            with on_device(self._device):
+                self.decoder.wake()
+        except OutOfMemory:
+            self.sleep()
+            raise
 
     def step(self, chunks: list[Chunk]) -> list[Outcome]:
         batch = Batch(chunks)

@@ -45,13 +45,12 @@ class AttentionLayer:
 class PagedAttention:
     def __init__(self, layers: dict[nn.Module, AttentionLayer], blocks: int, like: Tensor) -> None:
         self._layers, self._device, self._kernel = layers, like.device, TorchAttention()
-        self._kv = {
-            module: LayerKV(
-                *torch.empty(2, blocks * BLOCK, layer.kv_heads, layer.dim, device=like.device, dtype=like.dtype)
-            )
+        stores = {
+            module: like.new_empty(2, blocks * BLOCK, layer.kv_heads, layer.dim)
             for module, layer in layers.items()
             if layer.owner is module
         }
+        self.stores, self._kv = list(stores.values()), {module: LayerKV(*pair) for module, pair in stores.items()}
 
     def plan(self, batch: Batch) -> Attend:
         metadata = self._kernel.plan(batch, lambda values, capacity=0: upload(values, self._device))

@@ -16,6 +16,7 @@ from adapter_hub.model.runners.generic.projections import Projections
 from adapter_hub.model.runners.generic.state import RunningStates, StateGroup
 from adapter_hub.model.runners.generic.survey import Survey
 from adapter_hub.model.runners.packed import PackedRunner
+from adapter_hub.model.stores import give_back, take_back
 
 
 class GenericDecoder:
@@ -38,6 +39,12 @@ class GenericDecoder:
 
     def stage(self, loras: dict[str, Lora]) -> Any:
         return self._projections.stage({self._numbers[stem]: lora for stem, lora in loras.items()})
+
+    def sleep(self) -> None:
+        give_back(self._attention.stores)
+
+    def wake(self) -> None:
+        take_back(self._attention.stores)
 
     def forward(self, x: Tensor, batch: Batch) -> Tensor:
         ids, positions = (upload(values, self._device)[None] for values in (batch.tokens, batch.positions))
