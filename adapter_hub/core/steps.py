@@ -1,7 +1,7 @@
 """What the engine asks of a runner."""
 
 from dataclasses import dataclass, field
-from typing import Any, Protocol
+from typing import Any, NamedTuple, Protocol
 
 from adapter_hub.core.adapters import AdapterData, BaseInfo, Manifest
 from adapter_hub.core.jobs import Job, Token
@@ -11,6 +11,13 @@ BLOCK = 16  # tokens in a KV block
 
 def blocks_for(tokens: int) -> int:
     return -(-tokens // BLOCK)
+
+
+class StateSlots(NamedTuple):
+    """Where a running state lies before a step, and after it. All sources are read before any target is written."""
+
+    source: int | None  # None at the start of a sequence
+    target: int
 
 
 @dataclass(slots=True)
@@ -26,6 +33,8 @@ class Chunk:
     draft: list[int] = field(default_factory=list)
     score_from: int | None = None
     allowed: bytes | None = None
+    window_blocks: list[int] | None = None  # like `blocks`, for layers with a window; -1 where it has passed
+    state: StateSlots | None = None
 
     @property
     def tokens(self) -> list[int]:
@@ -65,6 +74,12 @@ class Capacity:
     block_bytes: int
     shares_blocks: bool
     draft_rows: int  # a step may grow to this many rows with guessed tokens
+    # Layers with a sliding window have a store of their own, and so have layers with a running state.
+    window: int = 0  # tokens
+    window_blocks: int = 0
+    window_block_bytes: int = 0
+    states: int = 0  # slots; at least `max_sequences`, if any
+    state_bytes: int = 0
 
 
 class Runner(Protocol):
@@ -91,3 +106,9 @@ class Runner(Protocol):
 
     def release(self, key: int) -> None:
         """Drop whatever is held for one sequence outside its blocks."""
+
+    def sleep(self) -> None:
+        """Give back the KV store's memory, and lose what it holds. No step may run until `wake`."""
+
+    def wake(self) -> None:
+        """Take that memory again. If this raises, the runner still sleeps."""
