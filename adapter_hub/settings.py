@@ -76,6 +76,7 @@ class Settings:
     response_days: float = 30
     cut_response_event: CutResponseEvent = "incomplete"
     llama_server_replies: bool = False
+    delete_on_unload: bool = False
 
     replicas: int = 0
     ray_address: str | None = None

@@ -81,6 +81,9 @@ def serve(
             _CLIENTS,
         ),
     ] = False,
+    delete_on_unload: Annotated[
+        bool, _option("DELETE_ON_UNLOAD", "vLLM's unload deletes the adapter, and frees its disk.", _CLIENTS)
+    ] = False,
     response_days: Annotated[
         float, _option("RESPONSE_DAYS", "How long stored responses are kept.", _CLIENTS, min=0)
     ] = Settings.response_days,

@@ -43,6 +43,9 @@ class ModelSettings(SamplingOptions, kw_only=True, forbid_unknown_fields=True):
     decision_system: str | None = None
     description: str = ""
     pinned: bool = False
+    keep_versions: Annotated[int, Meta(ge=1, le=2**31)] | None = None
+    record: bool = False
+    record_days: Annotated[float, Meta(gt=0, le=36500)] = 30
 
     def changed(self, changes: dict[str, Any]) -> "ModelSettings":
         """A null puts a setting back to its default."""
