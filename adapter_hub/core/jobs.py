@@ -8,6 +8,7 @@ from typing import Literal, Protocol
 from msgspec import Struct
 
 from adapter_hub.core.adapters import AdapterHandle, BaseInfo
+from adapter_hub.core.images import PlacedImage
 from adapter_hub.errors import HubError
 
 
@@ -49,6 +50,7 @@ class Job:
     watch_ids: Sequence[int] = ()  # report these ids' log-probabilities at each generated token
     score_from: int | None = None  # score the prompt's tokens from this position, at least 1
     grammar: Grammar | None = None
+    images: tuple[PlacedImage, ...] = ()
     use_cache: bool = True
     background: bool = False
     cache_salt: bytes = b""  # whatever shapes the keys and values besides the weights and the token ids

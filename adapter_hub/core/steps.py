@@ -4,6 +4,7 @@ from dataclasses import dataclass, field
 from typing import Any, NamedTuple, Protocol
 
 from adapter_hub.core.adapters import AdapterData, BaseInfo, Manifest
+from adapter_hub.core.images import ImageRows
 from adapter_hub.core.jobs import Job, Token
 
 BLOCK = 16  # tokens in a KV block
@@ -35,6 +36,7 @@ class Chunk:
     allowed: bytes | None = None
     window_blocks: list[int] | None = None  # like `blocks`, for layers with a window; -1 where it has passed
     state: StateSlots | None = None
+    image_rows: ImageRows | None = None  # the runner's own note
 
     @property
     def tokens(self) -> list[int]:
