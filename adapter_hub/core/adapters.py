@@ -24,6 +24,8 @@ def module_stem(path: str) -> str:
     parts = [part for part in path.split(".") if part not in _WRAPPERS]
     while len(parts) > 1 and parts[0] in _LEADING_WRAPPERS:
         del parts[0]
+    if parts[:2] == ["vision_tower", "vision_model"]:  # as transformers 4 named it
+        del parts[1]
     return ".".join(parts)
 
 
@@ -75,6 +77,15 @@ class BaseModule(Struct, frozen=True):
     outputs: int
 
 
+class Tower(Struct, frozen=True):
+    """The part of a base that reads images, with its projector."""
+
+    modules: dict[str, BaseModule]  # by stem
+    refusal: str | None = None  # why it takes no images all the same, as the end of a sentence
+    token: int = -1  # stands for each of an image's rows in a prompt
+    is_bidirectional: bool = False
+
+
 class BaseInfo(Struct, frozen=True):
     name: str  # the hub id or folder that was loaded
     requested: str  # what the user typed
@@ -90,6 +101,12 @@ class BaseInfo(Struct, frozen=True):
     head: str
     tied: bool
     end_ids: tuple[int, ...]
+    tower: Tower | None = None
+
+    @property
+    def all_modules(self) -> dict[str, BaseModule]:
+        """The language model's, and the tower's."""
+        return self.modules | self.tower.modules if self.tower else self.modules
 
     @property
     def vocab(self) -> int:

@@ -30,6 +30,8 @@ FORMAT_FILES = (
     "chat_template.json",
     "generation_config.json",
     "decision_config.json",
+    "preprocessor_config.json",
+    "processor_config.json",
 )
 # Read for what they say of the training, and not stored.
 RECORD_FILES = (

@@ -55,8 +55,9 @@ def vocab_sizes(layout: Layout, base: BaseInfo) -> tuple[int, int]:
 
 
 def misfit(layout: Layout, base: BaseInfo) -> str | None:
+    modules = base.all_modules
     for stem, need in layout.items():
-        module = base.modules.get(stem)
+        module = modules.get(stem)
         if module is None:
             return f"the base has no module {stem}"
         if leaf_of(stem) in EMBEDDINGS and stem != base.embedding:
@@ -86,12 +87,12 @@ def explain_misfit(name: str, layout: Layout, trained_on: str | None, base: Base
             f"{cause}. Start a hub for it with: adapter-hub serve --base {trained_on or 'ITS_BASE'}"
         )
     cure = "Merge it with the code that trained it, and serve the result as --base."
-    if unknown := next((stem for stem in layout if stem not in base.modules), None):
-        nearest = difflib.get_close_matches(unknown, base.modules, n=1, cutoff=0)[0]
+    modules = base.all_modules
+    if unknown := next((stem for stem in layout if stem not in modules), None):
+        nearest = difflib.get_close_matches(unknown, modules, n=1, cutoff=0)[0]
         cure = (
             f"If its tensors are only named differently, rename them after the base's modules, such as "
-            f"{base.modules[nearest].path}. If they are for a vision tower and you send only text, take them out. "
-            f"Otherwise: {cure}"
+            f"{modules[nearest].path}. Otherwise: {cure}"
         )
     else:
         cure = f"It may be sharded, pooled by QALoRA, or trained on an altered copy. {cure}"
@@ -104,7 +105,8 @@ def untouched_layers(layout: Layout, base: BaseInfo) -> int:
     def depth(stems: list[str]) -> int:
         return max((int(match[1]) + 1 for stem in stems if (match := re.search(r"\.(\d+)\.", stem))), default=0)
 
-    return depth(list(base.modules)) - adapted if (adapted := depth(list(layout))) else 0
+    adapted = depth([stem for stem in layout if not (base.tower and stem in base.tower.modules)])
+    return depth(list(base.modules)) - adapted if adapted else 0
 
 
 def _family(name: str) -> str:
