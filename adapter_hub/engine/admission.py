@@ -4,7 +4,8 @@ from collections import Counter
 from functools import cached_property
 
 from adapter_hub.engine.batch import Batch
-from adapter_hub.engine.kv_cache import KVCacheManager, Reservation
+from adapter_hub.engine.kv_cache import KVCacheManager
+from adapter_hub.engine.reservation import Reservation
 from adapter_hub.engine.residency import Residency
 from adapter_hub.engine.sequence import Sequence
 from adapter_hub.engine.waiting import WaitingQueue

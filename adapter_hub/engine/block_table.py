@@ -4,7 +4,8 @@ from array import array
 
 from blake3 import blake3
 
-from adapter_hub.core.steps import BLOCK
+from adapter_hub.core.images import image_salt
+from adapter_hub.core.steps import BLOCK, StateSlots
 from adapter_hub.engine.blocks import BlockKey
 from adapter_hub.engine.sequence import Sequence
 
@@ -12,6 +13,13 @@ from adapter_hub.engine.sequence import Sequence
 class BlockTable:
     def __init__(self, sequence: Sequence, is_cached: bool) -> None:
         self.blocks: list[int] = []
+        self.window_blocks: list[int] = []
+        self.passed = 0  # window blocks that were let go of
+        self.state: StateSlots | None = None
+        self.passing_save: BlockKey | None = None  # its latest saved state, until the next replaces it
+        # In blocks: where another sequence is likely to go on from this one's windows and state.
+        self.prompt_end = ((sequence.job.score_from or len(sequence.job.prompt)) - 1) // BLOCK
+        self.resume_points: tuple[int, ...] = (self.prompt_end,)
         self.is_cached = is_cached
         self._sequence = sequence
         self._keys: list[BlockKey] = []
@@ -21,7 +29,8 @@ class BlockTable:
         job, tokens, keys = self._sequence.job, self._sequence.tokens, self._keys
         while len(keys) <= index:
             before = keys[-1][1] if keys else blake3(job.cache_salt).digest()
-            own = array("I", tokens[len(keys) * BLOCK : (len(keys) + 1) * BLOCK]).tobytes()
+            start, end = len(keys) * BLOCK, (len(keys) + 1) * BLOCK
+            own = array("I", tokens[start:end]).tobytes() + image_salt(job.images, start, end)
             keys.append((job.digest, blake3(before + own).digest()))
         return keys[index]
 

@@ -42,18 +42,21 @@ class BlockPool:
     def find(self, key: BlockKey) -> int | None:
         return self._block_of.get(key)
 
-    def share(self, key: BlockKey) -> int | None:
-        block = self._block_of.get(key)
-        if block is not None:
-            self._idle.pop(block, None)
-            self._users[block] += 1
+    def is_published(self, block: int) -> bool:
+        return block in self._key_of
+
+    def share(self, key: BlockKey) -> int:
+        block = self._block_of[key]
+        self._idle.pop(block, None)
+        self._users[block] += 1
         return block
 
     def publish(self, block: int, key: BlockKey) -> None:
         if key not in self._block_of:
             self._block_of[key], self._key_of[block] = block, key
 
-    def release(self, blocks: list[int]) -> None:
+    def release(self, blocks: list[int], is_wanted: bool = True) -> None:
+        """Published blocks stay cached. Those that are not wanted are the first to make room."""
         for block in reversed(blocks):  # so that a prefix outlives the blocks that need it
             self._users[block] -= 1
             if self._users[block]:
@@ -61,10 +64,16 @@ class BlockPool:
             del self._users[block]
             if block in self._key_of:
                 self._idle[block] = None
+                self._idle.move_to_end(block, last=is_wanted)
             else:
                 self._free.append(block)
 
-    def forget(self, digest: str) -> None:
-        for block in [block for block in self._idle if self._key_of[block][0] == digest]:
-            del self._idle[block], self._block_of[self._key_of.pop(block)]
+    def discard(self, key: BlockKey) -> None:
+        """Unless it is in use."""
+        if (block := self._block_of.get(key)) is not None and block in self._idle:
+            del self._idle[block], self._block_of[key], self._key_of[block]
             self._free.append(block)
+
+    def forget(self, digest: str) -> None:
+        for key in [key for key in self._block_of if key[0] == digest]:
+            self.discard(key)

@@ -25,13 +25,13 @@ def share_prefill(ready: list[Sequence], budget: int, cache: KVCacheManager) -> 
     if new := [unread[s.request] for s in prompts if not s.reached and not s.job.background]:
         budget = _shortened(budget, min(new), unread.values())
 
-    counts = {prompts[0]: _cut(prompts[0], max(1, budget // 4), cache)}
+    counts = {prompts[0]: cache.cut(prompts[0], max(1, budget // 4))}
     left = budget - counts[prompts[0]]
     for sequence in sorted(prompts, key=lambda other: (unread[other.request], other.pending)):
         if not left:
             break
         have = counts.get(sequence, 0)
-        counts[sequence] = max(have, _cut(sequence, have + left, cache))
+        counts[sequence] = max(have, cache.cut(sequence, have + left))
         left -= counts[sequence] - have
     return counts
 
@@ -49,9 +49,3 @@ def _leaders(ready: list[Sequence], cache: KVCacheManager) -> list[Sequence]:
     for sequence in sorted(prompts, key=lambda other: other.job.background):
         leaders.setdefault(cache.next_work(sequence), sequence)
     return list(leaders.values())
-
-
-def _cut(sequence: Sequence, most: int, cache: KVCacheManager) -> int:
-    if most >= sequence.pending:
-        return sequence.pending
-    return aligned if (aligned := cache.aligned(sequence, most)) > 0 else most

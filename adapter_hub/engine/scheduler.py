@@ -3,6 +3,7 @@
 import logging
 import time
 
+from adapter_hub.core.images import whole_end
 from adapter_hub.core.steps import Chunk, Runner
 from adapter_hub.engine.admission import admit
 from adapter_hub.engine.batch import Batch
@@ -75,7 +76,8 @@ class Scheduler:
             if sequence.pending > 1:
                 cache.reuse_prefix(sequence)
         counts = {sequence: 1 for sequence in ready if sequence.pending == 1}
-        counts |= share_prefill(ready, max(budget - len(counts), budget // 4, 1), cache)
+        for sequence, count in share_prefill(ready, max(budget - len(counts), budget // 4, 1), cache).items():
+            counts[sequence] = whole_end(sequence.job.images, sequence.computed + count) - sequence.computed
         for sequence in [sequence for sequence in ready if sequence in counts]:
             while sequence in counts and not cache.allocate(sequence, sequence.computed + counts[sequence]):
                 counts.pop(self._free_memory(), None)
@@ -127,7 +129,9 @@ class Scheduler:
         self._throttle = min(self._throttle + 1, self._capacity.step_tokens.bit_length())
         if isinstance(error, OutOfMemory):
             self.residency.evict_idle(batch.digests)
-        if len(chunks) == 1 and (chunks[0].size <= _SMALL_STEP or not isinstance(error, OutOfMemory)):
+        # An image may have to be read whole, however small the step should be.
+        cannot_shrink = chunks[0].size <= _SMALL_STEP or self._capacity.step_tokens >> self._throttle <= 1
+        if len(chunks) == 1 and (cannot_shrink or not isinstance(error, OutOfMemory)):
             sequence = batch.sequences[chunks[0].key]
             sequence.lone_failures += 1
             if sequence.lone_failures >= _LONE_ATTEMPTS:

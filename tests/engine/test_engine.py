@@ -7,7 +7,7 @@ from contextlib import nullcontext
 import pytest
 from hypothesis import settings
 from hypothesis import strategies as st
-from hypothesis.stateful import RuleBasedStateMachine, invariant, precondition, rule
+from hypothesis.stateful import RuleBasedStateMachine, initialize, invariant, precondition, rule
 
 from adapter_hub.core.jobs import Job, Progress
 from adapter_hub.core.steps import BLOCK
@@ -232,8 +232,14 @@ def test_a_lost_device_ends_every_job_once_whichever_call_finds_it(method):
 class SchedulerMachine(RuleBasedStateMachine):
     def __init__(self):
         super().__init__()
-        self.failures = []
-        self.bench = Bench(ScriptedRunner(blocks=10, fail=self.maybe_fail), slots=2)
+        self.failures, self.bench = [], Bench()
+
+    @initialize(
+        windows=st.sampled_from([{}, {"window": 8, "window_blocks": 6}, {"window": 33, "window_blocks": 9}]),
+        states=st.sampled_from([0, 0, 4, 7]),
+    )
+    def start(self, windows, states):
+        self.bench = Bench(ScriptedRunner(blocks=10, fail=self.maybe_fail, states=states, **windows), slots=2)
 
     def maybe_fail(self, step, chunks):
         if self.failures:

@@ -53,8 +53,10 @@ def _states(chunk):
 class ScriptedRunner:
     info = None
 
-    def __init__(self, slots=4, step_tokens=48, blocks=16, fail=lambda step, chunks: None):
-        self.capacity = Capacity(slots, step_tokens, blocks, 1, True, 12)
+    def __init__(self, slots=4, step_tokens=48, blocks=16, fail=lambda step, chunks: None, **other_stores):
+        self.capacity = Capacity(
+            slots, step_tokens, blocks, 1, True, 12, window_block_bytes=1, state_bytes=1, **other_stores
+        )
         self.fail = fail
         self.installed, self.store, self.batches, self.violations = {}, {}, [], []
 
@@ -83,13 +85,30 @@ class ScriptedRunner:
     def step(self, chunks):
         self.batches.append([(chunk.job, chunk.size) for chunk in chunks])
         states = [_states(chunk) for chunk in chunks]
+        for chunk, own in zip(chunks, states, strict=True):
+            if self.capacity.states and self.store.get(("state", chunk.state.source)) != [None, *own][chunk.start]:
+                self.violations.append(chunk)
         for chunk, own in zip(chunks, states, strict=True):  # a real step writes before it can fail
             for position in range(chunk.start, len(own)):
                 self.store[chunk.blocks[position // BLOCK], position % BLOCK] = own[position]
+                if self.capacity.window:
+                    self.store[self._window_slot(chunk, position)] = own[position]
+            if self.capacity.states:
+                assert chunk.state.target < self.capacity.states
+                self.store["state", chunk.state.target] = own[-1]
         self.fail(len(self.batches) - 1, chunks)
         return [self._outcome(chunk, own) for chunk, own in zip(chunks, states, strict=True)]
 
+    def _window_slot(self, chunk, position):
+        if not 0 <= (block := chunk.window_blocks[position // BLOCK]) < self.capacity.window_blocks:
+            self.violations.append(chunk)
+        return "window", block, position % BLOCK
+
     def _outcome(self, chunk, states):
+        if window := self.capacity.window:
+            seen = range(max(0, chunk.start - window + 1), len(states))
+            if [self.store.get(self._window_slot(chunk, position)) for position in seen] != states[seen.start :]:
+                self.violations.append(chunk)
         digest, text = chunk.job.digest, chunk.history[: chunk.end] + chunk.draft
         stored = [self.store.get((chunk.blocks[p // BLOCK], p % BLOCK)) for p in range(len(text))]
         if stored != states or (digest and digest not in self.installed):
