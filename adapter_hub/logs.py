@@ -22,6 +22,17 @@ def quiet_libraries() -> None:
     logging.getLogger("torch.utils._pytree").addFilter(lambda record: record.levelno > logging.WARNING)
 
 
+class _ToStandardError(logging.Handler):
+    """Whichever stream that is now: a progress bar puts its own there, to keep lines above itself."""
+
+    def emit(self, record: logging.LogRecord) -> None:
+        try:
+            sys.stderr.write(self.format(record) + "\n")
+            sys.stderr.flush()
+        except Exception:
+            self.handleError(record)
+
+
 def configure_logs(log_format: LogFormat) -> None:
     shared: list[structlog.typing.Processor] = [
         structlog.contextvars.merge_contextvars,
@@ -37,7 +48,7 @@ def configure_logs(log_format: LogFormat) -> None:
         exception_formatter=structlog.dev.plain_traceback,
     )
     renderer = structlog.processors.JSONRenderer() if log_format == "json" else text
-    handler = logging.StreamHandler(sys.stderr)
+    handler = _ToStandardError()
     handler.setFormatter(structlog.stdlib.ProcessorFormatter(renderer, foreign_pre_chain=shared))
     for name, level in (("adapter_hub", logging.INFO), ("uvicorn", logging.WARNING)):
         logger = logging.getLogger(name)

@@ -14,6 +14,7 @@ from concurrent.futures import ThreadPoolExecutor
 
 import uvicorn
 
+from adapter_hub import progress
 from adapter_hub.api.app import create_app
 from adapter_hub.api.http.service import Service
 from adapter_hub.errors import StartupError
@@ -126,6 +127,7 @@ def serve(settings: Settings, open_backends: OpenBackends = open_local_engine, t
 
     async def main() -> None:
         server, loop = Server(settings, open_backends), asyncio.get_running_loop()
+        starting = contextlib.ExitStack()
 
         def on_signal(number: int, _: object) -> None:
             if server.stopping.is_set():
@@ -136,6 +138,7 @@ def serve(settings: Settings, open_backends: OpenBackends = open_local_engine, t
             sys.setswitchinterval(0.001)  # the device thread takes the GIL back several times a step
             gc.collect()
             gc.freeze()  # a full collection over torch's and transformers' objects would stall every stream
+            starting.close()
             print(server.banner(), flush=True)
             if then:
                 await then(server)
@@ -143,7 +146,9 @@ def serve(settings: Settings, open_backends: OpenBackends = open_local_engine, t
         if threading.current_thread() is threading.main_thread():
             for number in (signal.SIGINT, signal.SIGTERM):
                 signal.signal(number, on_signal)
-        await server.run(announce)
+        with starting:
+            starting.enter_context(progress.shown(settings.log_format))
+            await server.run(announce)
 
     with asyncio.Runner(loop_factory=uvicorn.Config("", log_config=None).get_loop_factory()) as runner:
         runner.run(main())

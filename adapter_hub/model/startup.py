@@ -15,6 +15,7 @@ from adapter_hub.model.kernels.triton.support import TRITON, why_not_triton
 from adapter_hub.model.loading.base_name import choose_loader
 from adapter_hub.model.loading.describe import describe
 from adapter_hub.model.loading.loader import LoadPlan, import_unsloth, load_base
+from adapter_hub.progress import stage
 from adapter_hub.settings import Settings
 
 log = logging.getLogger(__name__)
@@ -78,7 +79,8 @@ def plan_load(settings: Settings, name: str) -> tuple[LoadPlan, str | None]:
     """How to load the base, and the kernel to try first."""
     loader = choose_loader(settings.loader)
     if loader == "unsloth":
-        import_unsloth()
+        with stage("Importing Unsloth"):
+            import_unsloth()
     device = _choose_device(settings.device)
     kernel = _choose_kernel(settings, device)
     dtype = _choose_dtype(settings, device, kernel)
@@ -106,7 +108,8 @@ def open_runner(settings: Settings, name: str, requested: str) -> Runner:
 
     with explained_failures(plan):
         model, quant = load_base(plan)
-        runner = choose_runner(model, describe(model, plan, requested, quant), settings, kernel)
+        with stage("Building and checking the runner"):
+            runner = choose_runner(model, describe(model, plan, requested, quant), settings, kernel)
     del model
     gc.collect()  # the modules' own copies of whatever was repacked
     return runner

@@ -1,10 +1,9 @@
 """Loads the base with Unsloth or transformers, and checks that what came back is what was asked for."""
 
 import atexit
-import contextlib
+import io
 import os
 import shutil
-import sys
 import tempfile
 from dataclasses import dataclass
 from typing import Any
@@ -13,6 +12,11 @@ import torch
 
 from adapter_hub.errors import StartupError
 from adapter_hub.model.device import free_memory
+from adapter_hub.model.loading.chatter import muffled
+from adapter_hub.model.loading.download import download_weights
+from adapter_hub.model.loading.quantize import speed_up_quantization
+from adapter_hub.model.loading.streaming import streamed
+from adapter_hub.progress import stage
 from adapter_hub.settings import GIB
 
 
@@ -24,6 +28,7 @@ class LoadPlan:
     dtype: torch.dtype
     quant: str
     max_seq: int | None = None
+    narrow: bool = False  # matrices stay in their stored 16 bits, and the model runs only `in_float32`
 
 
 def import_unsloth() -> Any:
@@ -34,7 +39,7 @@ def import_unsloth() -> Any:
         os.environ["UNSLOTH_COMPILE_LOCATION"] = folder = tempfile.mkdtemp(prefix="adapter-hub-")
         atexit.register(shutil.rmtree, folder, ignore_errors=True)
     try:
-        with contextlib.redirect_stdout(sys.stderr):
+        with muffled(io.StringIO()):
             import unsloth
     except Exception as error:
         raise StartupError(f"Unsloth cannot be imported ({error}). Use --loader transformers.") from error
@@ -62,7 +67,8 @@ def _check_memory(config: Any, plan: LoadPlan, four_bit: bool) -> None:
         skeleton = _auto_class(config, plan).from_config(config)
     weights = sum(parameter.numel() for parameter in skeleton.parameters())
     table = skeleton.get_input_embeddings().weight.numel()
-    needed = table * plan.dtype.itemsize + (weights - table) * (0.5 if four_bit else plan.dtype.itemsize)
+    itemsize = 2 if plan.narrow else plan.dtype.itemsize
+    needed = table * itemsize + (weights - table) * (0.5 if four_bit else itemsize)
     if needed > (free := free_memory(plan.device)):
         cure = "choose a smaller base" if four_bit else "use --quant nf4"
         raise StartupError(
@@ -71,8 +77,8 @@ def _check_memory(config: Any, plan: LoadPlan, four_bit: bool) -> None:
         )
 
 
-def _load_with_unsloth(plan: LoadPlan, four_bit: bool) -> Any:
-    with contextlib.redirect_stdout(sys.stderr):
+def _load_with_unsloth(plan: LoadPlan, four_bit: bool, printed: io.StringIO) -> Any:
+    with muffled(printed):
         model, _ = import_unsloth().FastModel.from_pretrained(
             plan.name,
             dtype=plan.dtype,
@@ -117,16 +123,25 @@ def load_base(plan: LoadPlan) -> tuple[Any, str]:
         raise StartupError(f"{plan.name} is stored in 4 bits. Drop --quant none, or name its 16-bit original.")
     quant = method or plan.quant
     _check_memory(config, plan, quant != "none")
-    if plan.loader == "unsloth":
-        model = _load_with_unsloth(plan, quant == "nf4")
-    else:
-        model = load_with_transformers(plan, quant == "nf4" and not method)
+    download_weights(plan.name)
+    quantizes, printed = quant == "nf4" and not method, io.StringIO()
+    if quantizes_on_cpu := quantizes and plan.device.type == "cpu":
+        speed_up_quantization()
+    with (
+        stage("Quantizing the weights" if quantizes else "Loading the weights") as progress,
+        streamed(progress, unmapped=quantizes_on_cpu or plan.narrow, narrow=plan.narrow),
+    ):
+        if plan.loader == "unsloth":
+            model = _load_with_unsloth(plan, quant == "nf4", printed)
+        else:
+            model = load_with_transformers(plan, quantizes)
 
     four_bit = [module for module in model.modules() if type(module).__name__ == "Linear4bit"]
     if bool(four_bit) != (quant == "nf4"):
         raise StartupError(
             f"{plan.loader} did not load {plan.name} with --quant {quant}. "
             "Check that bitsandbytes works on this device, or choose another --loader or --quant."
+            + (f" It said: {said}" if (said := " ".join(printed.getvalue().split())[:500]) else "")
         )
     for module in four_bit:
         module.support_avx512bf16_for_cpu = False  # it would repack these weights in place; see product.Linear
