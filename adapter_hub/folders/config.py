@@ -148,10 +148,10 @@ def parse_config(raw: dict[str, Any]) -> LoraConfig:
         config = msgspec.convert({key: value for key, value in raw.items() if value is not None}, LoraConfig)
     except msgspec.ValidationError as error:
         raise AdapterRefused(f"adapter_config.json is not valid: {error}. Mend that field.") from error
-    if config.task_type != "CAUSAL_LM":
+    if config.task_type not in ("CAUSAL_LM", "SEQ_CLS"):
         raise AdapterRefused(
-            f"This adapter's task_type is {config.task_type}, and the hub only generates text. "
-            "Serve it with PEFT itself, or train again as CAUSAL_LM."
+            f"This adapter's task_type is {config.task_type}, and the hub generates and classifies whole texts. "
+            "Serve it with PEFT itself, or train again as CAUSAL_LM or SEQ_CLS."
         )
     for option, (feature, cure) in REFUSED_OPTIONS.items():
         if raw.get(option):

@@ -5,7 +5,7 @@ import re
 
 from msgspec import Struct
 
-from adapter_hub.core.adapters import BaseInfo, Manifest
+from adapter_hub.core.adapters import SCORE, BaseInfo, Manifest
 from adapter_hub.core.models import BaseMatch
 from adapter_hub.folders.manifest import EMBEDDINGS, HEADS, leaf_of
 
@@ -29,7 +29,7 @@ def layout_of(manifest: Manifest) -> Layout:
         tensors = module.tensors
         table = tensors.get("own_table") or tensors.get("table")
         if rows := table or tensors.get("rows"):
-            sizes = (rows.shape[1], 0) if leaf_of(stem) in HEADS else (0, rows.shape[1])
+            sizes = (rows.shape[1], 0) if leaf_of(stem) in (*HEADS, SCORE) else (0, rows.shape[1])
             shared = "table" in tensors or manifest.ties_tables
             layout[stem] = Need(*sizes, table.shape[0] if table else 0, shared, module.token_ids)
         else:
@@ -45,18 +45,22 @@ def _table_rows(layout: Layout, base: BaseInfo, stem: str) -> int:
 
 
 def vocab_sizes(layout: Layout, base: BaseInfo) -> tuple[int, int]:
-    """How many token ids the adapted model can read, and how many it can write."""
+    """How many token ids the adapted model can read, and how many it can write: none, for a classifier."""
     read, written = (layout[stem].token_ids if stem in layout else () for stem in (base.embedding, base.head))
     written = written or (read if base.tied else ())
     return (
         max(_table_rows(layout, base, base.embedding), max(read, default=0) + 1),
-        max(_table_rows(layout, base, base.head), max(written, default=0) + 1),
+        0 if SCORE in layout else max(_table_rows(layout, base, base.head), max(written, default=0) + 1),
     )
 
 
 def misfit(layout: Layout, base: BaseInfo) -> str | None:
     modules = base.all_modules
     for stem, need in layout.items():
+        if stem == SCORE:
+            if need.inputs != base.width:
+                return f"its score head has width {need.inputs}, and the base has {base.width}"
+            continue
         module = modules.get(stem)
         if module is None:
             return f"the base has no module {stem}"
@@ -88,7 +92,7 @@ def explain_misfit(name: str, layout: Layout, trained_on: str | None, base: Base
         )
     cure = "Merge it with the code that trained it, and serve the result as --base."
     modules = base.all_modules
-    if unknown := next((stem for stem in layout if stem not in modules), None):
+    if unknown := next((stem for stem in layout if stem != SCORE and stem not in modules), None):
         nearest = difflib.get_close_matches(unknown, modules, n=1, cutoff=0)[0]
         cure = (
             f"If its tensors are only named differently, rename them after the base's modules, such as "

@@ -5,7 +5,7 @@ from collections.abc import Iterable
 from contextlib import suppress
 from typing import Any
 
-from adapter_hub.core.adapters import Manifest, module_stem
+from adapter_hub.core.adapters import SCORE, Manifest, module_stem
 from adapter_hub.folders.config import PATTERN_ERRORS, matches_pattern, parse_config
 from adapter_hub.folders.manifest import EMBEDDINGS, HEADS, leaf_of, split_key
 
@@ -76,6 +76,8 @@ def contradictions(raw_config: Json, manifest: Manifest) -> list[str]:
     """Warnings about labels that need no mending to be served."""
     config, modules = parse_config(raw_config), manifest.modules
     leaves = {leaf_of(stem) for stem in modules}
+    if SCORE in modules:  # PEFT lists every name that a classifier's head can have
+        leaves |= {"classifier", "pre_classifier"}
     roles = {role for module in modules.values() for role in module.tensors}
     warnings = [
         f"adapter_config.json does not set {option}, but the weights file has those tensors, and they are applied."

@@ -4,7 +4,7 @@ import re
 from collections import Counter, defaultdict
 from typing import Any
 
-from adapter_hub.core.adapters import AdaptedModule, Manifest, Role, TensorRef, module_stem
+from adapter_hub.core.adapters import SCORE, AdaptedModule, Manifest, Role, TensorRef, module_stem
 from adapter_hub.core.models import WeightFacts
 from adapter_hub.errors import AdapterRefused
 from adapter_hub.folders.config import MERGE, LoraConfig, parse_config, unknown_options
@@ -36,6 +36,8 @@ def split_key(key: str) -> tuple[str, Role | None]:
     """A tensor's module path and role."""
     match = _KEY.fullmatch(key) if len(key) < 1000 else None
     role = _ROLES[(match.lastindex or 0) - 2] if match else None
+    if match and module_stem(match[1]) == SCORE and role in (None, "own_table"):
+        return match[1], "own_table"
     if not match or (role not in ("a", "b", "bias", "magnitude") and leaf_of(match[1]) not in EMBEDDINGS + HEADS):
         raise AdapterRefused(
             f"The tensor {key[:200]} is neither LoRA nor an embedding or head, so it would change the shared base. "
@@ -59,7 +61,12 @@ def read_manifest(raw_config: dict[str, Any], buffer: Buffer) -> Manifest:
         if twin is not ref and bytes(buffer[twin.start : twin.end]) != bytes(buffer[ref.start : ref.end]):
             raise AdapterRefused(f"{twin.key} and {ref.key} are the same weight. Save one adapter in each folder.")
     modules = {stem: _check_module(stem, paths[stem], found, config) for stem, found in tensors.items()}
-    for name in copied.intersection(EMBEDDINGS + HEADS):
+    if SCORE in tensors and tensors[SCORE].keys() != {"own_table"}:
+        raise AdapterRefused(
+            "This classifier has LoRA on its score head, whose random first weights were not saved. "
+            "Train again with task_type='SEQ_CLS', which saves the whole head."
+        )
+    for name in copied.intersection(EMBEDDINGS + HEADS * (SCORE not in tensors)):  # a classifier has no other head
         saved = any(leaf_of(stem) == name and "own_table" in found for stem, found in tensors.items())
         if not saved and not (config.ensure_weight_tying and any("own_table" in t for t in tensors.values())):
             raise AdapterRefused(f"modules_to_save names {name}, but its trained weight is missing. Save it again.")
@@ -140,6 +147,7 @@ def examine(raw_config: dict[str, Any], manifest: Manifest, buffer: Buffer) -> W
         "embedding": leaves.intersection(EMBEDDINGS),
         "head": leaves.intersection(HEADS),
         "trainable_tokens": "rows" in roles,
+        "classifier": SCORE in modules,
     }
     ranks, scales = Counter(m.rank for m in loras), Counter(round(m.scale, 6) for m in loras)
     return WeightFacts(

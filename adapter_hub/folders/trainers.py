@@ -140,6 +140,11 @@ def _read_model_card(path: Path, training: Training, _: Inventory) -> None:
 def _read_base_config(path: Path, training: Training, inventory: Inventory) -> None:
     config = read_json(path, MIB)
     training.note_precision(precision_in_config(config.get("quantization_config")), path.name)
+    names = _mapping(config.get("id2label"))
+    labels = [names.get(str(index)) for index in range(len(names))]
+    if not all(label == f"LABEL_{index}" for index, label in enumerate(labels)):
+        training.note_settings({"labels": [str(label) for label in labels]})
+    training.note_settings({"problem_type": config.get("problem_type")})
     if inventory.has("fsdp_config.json"):  # verl saves the model's own config; others copy the one on disk
         training.note_precision(UNQUANTIZED, path.name)
     if inventory.has("adapter_model.pt") and config.get("model_type") in ("qwen2", "qwen3"):

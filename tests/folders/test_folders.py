@@ -126,8 +126,8 @@ REFUSED = {
     "parameters": (with_config(target_parameters=["q_proj.weight"]), "target_parameters"),
     "ia3": (with_config(peft_type="IA3"), "IA3"),
     "classifier": (
-        both(with_config(task_type="SEQ_CLS"), with_tensors(**{"base_model.model.score.weight": torch.ones(2, 64)})),
-        "SEQ_CLS",
+        both(with_config(task_type="TOKEN_CLS"), with_tensors(**{"base_model.model.score.weight": torch.ones(2, 64)})),
+        "TOKEN_CLS",
     ),
     "bad_json": (with_file("adapter_config.json", '{"r": 4,}'), "not valid JSON"),
     "slow_pattern": (with_config(rank_pattern={r"(.*.*.*.*)*(.*.*)*\1\2!": 2}), "cannot be used"),

@@ -5,7 +5,7 @@ from dataclasses import dataclass
 import torch
 from torch import Tensor
 
-from adapter_hub.core.adapters import AdapterData, BaseInfo, Role, TensorRef
+from adapter_hub.core.adapters import SCORE, AdapterData, BaseInfo, Role, TensorRef
 from adapter_hub.model.weights import rows_at_once
 
 _DTYPES = {"F64": torch.float64, "F32": torch.float32, "F16": torch.float16, "BF16": torch.bfloat16}
@@ -70,6 +70,7 @@ class TableEdits:
     table: Tensor | None = None
     token_ids: tuple[int, ...] = ()
     rows: Tensor | None = None
+    classifies: bool = False  # `table` is a row for each label, and then a row of zeros
 
     def __bool__(self) -> bool:
         return any(part is not None for part in (self.lora, self.table, self.rows))
@@ -110,4 +111,6 @@ def read_adapter(data: AdapterData, base: BaseInfo) -> AdapterWeights:
         return edited
 
     embedding, head = edits(base.embedding, base.head), edits(base.head, base.embedding)
+    if SCORE in tensors:  # a label's logit is then its log-probability less that of the last row
+        head = TableEdits(table=torch.nn.functional.pad(tensors[SCORE]["own_table"], (0, 0, 0, 1)), classifies=True)
     return AdapterWeights(loras, embedding, head)

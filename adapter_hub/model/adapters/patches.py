@@ -53,7 +53,7 @@ def adapter_patches(model: Any, info: BaseInfo, weights: AdapterWeights) -> tupl
         parts.append(embedding := Embedding(weights.embedding, table, lambda: table))
         scale = embedding_scale(inputs)
         patches[inputs] = lambda ids, _: embedding(ids, table.__getitem__) * scale
-    if weights.head:
+    if weights.head and not weights.head.classifies:
         parts.append(head := Head(weights.head, table, lambda: dense(weight_of(output))))
         patches[output] = lambda hidden, forward: head(hidden, forward, output.bias)
     return patches, sum(part.size for part in parts)

@@ -22,7 +22,7 @@ class _Table:
         self.token_ids = torch.tensor(edits.token_ids, dtype=torch.long, device=device)
         self.table_rows = len(like if self.table is None else self.table)
         self.vocab = max([self.table_rows, *(token + 1 for token in edits.token_ids)])
-        self.lora = None
+        self.lora, self.classifies = None, edits.classifies
         if edits.lora:
             dora_base = None
             if edits.lora.magnitude is not None:

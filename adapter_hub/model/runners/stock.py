@@ -24,6 +24,7 @@ class StockRunner:
         self._cache_name = "cache_params" if "cache_params" in arguments else "past_key_values"
         self._can_skip_logits = "logits_to_keep" in arguments
         self._patches: dict[str | None, dict[nn.Module, Patch]] = {None: {}}
+        self._classifiers: dict[str | None, Tensor] = {}
         self._caches: dict[int, Any] = {}
         self.sampler = Sampler()
 
@@ -39,10 +40,13 @@ class StockRunner:
     def install(self, digest: str, staged: AdapterWeights) -> int:
         with on_device(self._table.device):
             self._patches[digest], size = adapter_patches(self._model, self.info, staged)
+            if staged.head.classifies and staged.head.table is not None:
+                self._classifiers[digest] = staged.head.table.to(self._table)
         return size
 
     def evict(self, digest: str) -> None:
         self._patches.pop(digest, None)
+        self._classifiers.pop(digest, None)
 
     def release(self, key: int) -> None:
         self._caches.pop(key, None)
@@ -63,8 +67,16 @@ class StockRunner:
         arguments = {self._cache_name: self._caches.get(chunk.key)}
         if self._can_skip_logits:
             arguments["logits_to_keep"] = keep
-        with on_device(self._table.device), patched(self._patches[chunk.job.digest]):
+        patches, scores = self._patches[chunk.job.digest], list[Tensor]()
+        if (classifier := self._classifiers.get(chunk.job.digest)) is not None:
+
+            def score(hidden: Tensor, _: object) -> Tensor:
+                scores.append(hidden @ classifier.T)  # before the model scales or caps its logits
+                return scores[0].clone()
+
+            patches = patches | {self._model.get_output_embeddings(): score}
+        with on_device(self._table.device), patched(patches):
             output = self._model(input_ids=upload([chunk.tokens], self._table.device), use_cache=True, **arguments)
             self._caches[chunk.key] = output[self._cache_name]
-            logits = output.logits[0, -keep:][: len(rows)]
+            logits = (scores[0] if scores else output.logits)[0, -keep:][: len(rows)]
             return self.sampler.outcomes([chunk], rows, logits.__getitem__)
