@@ -41,7 +41,10 @@ def _states(base: str, wanted: Callable[[Path], bool], also: Callable[[Path], li
     """
     place = Path(base)
     if not place.exists():
-        config = try_to_load_from_cache(base, "config.json")
+        try:
+            config = try_to_load_from_cache(base, "config.json")
+        except ValueError:  # not a hub id either
+            return {}
         if not isinstance(config, str):
             return {}
         place = Path(config).parent
