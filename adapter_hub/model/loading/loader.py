@@ -93,10 +93,11 @@ def _load_with_unsloth(plan: LoadPlan, four_bit: bool, printed: io.StringIO) -> 
     return model
 
 
-def load_with_transformers(plan: LoadPlan, quantize: bool) -> Any:
-    from transformers import AutoConfig, BitsAndBytesConfig
+def load_with_transformers(plan: LoadPlan, quantize: bool, labels: int | None = None) -> Any:
+    """With `labels`, as a classifier with an untrained head."""
+    from transformers import AutoConfig, AutoModelForSequenceClassification, BitsAndBytesConfig
 
-    options = {}
+    options: dict[str, Any] = {"num_labels": labels} if labels else {}
     if quantize:  # as Unsloth quantizes, so that both loaders hold the same weights
         options["quantization_config"] = BitsAndBytesConfig(
             load_in_4bit=True,
@@ -105,7 +106,7 @@ def load_with_transformers(plan: LoadPlan, quantize: bool) -> Any:
             bnb_4bit_compute_dtype=plan.dtype,
         )
     auto_class = _auto_class(AutoConfig.from_pretrained(plan.name, trust_remote_code=False), plan)
-    return auto_class.from_pretrained(
+    return (AutoModelForSequenceClassification if labels else auto_class).from_pretrained(
         plan.name, dtype=plan.dtype, device_map={"": str(plan.device)}, trust_remote_code=False, **options
     )
 
