@@ -4,7 +4,7 @@ import json
 from pathlib import Path
 from typing import Any
 
-from adapter_hub.core.adapters import BaseInfo, Manifest, module_stem
+from adapter_hub.core.adapters import SCORE, BaseInfo, Manifest, module_stem
 from adapter_hub.folders.files import CONFIG, WEIGHTS
 from adapter_hub.folders.labels import first_untargeted
 from adapter_hub.folders.manifest import EMBEDDINGS, HEADS, leaf_of, read_manifest, split_key
@@ -23,6 +23,8 @@ _EMBEDDING_SUFFIXES = _SUFFIXES | {"a": "lora_embedding_A", "b": "lora_embedding
 def _plain_key(key: str, base: BaseInfo) -> str:
     path, role = split_key(key)
     stem = module_stem(path)
+    if stem == SCORE:
+        return f"base_model.model.{SCORE}.weight"
     suffixes = _EMBEDDING_SUFFIXES if stem == base.embedding else _SUFFIXES
     suffix = suffixes.get(role or "", key[len(path) + 1 :])
     if role == "own_table" and suffix != "modules_to_save.weight":
@@ -42,7 +44,9 @@ def _mended_options(config: dict[str, Any], manifest: Manifest, base: BaseInfo) 
         mended["target_modules"] = sorted(loras)
         mended |= dict.fromkeys(("exclude_modules", "layers_to_transform", "layers_pattern"))
     copied = config.get("modules_to_save") or []
-    if (tables := [name for name in copied if leaf_of(name) in EMBEDDINGS + HEADS]) != copied:
+    if SCORE in manifest.modules:  # PEFT then adds the head to modules_to_save itself
+        mended |= {"task_type": "SEQ_CLS"} if config.get("task_type") != "SEQ_CLS" else {}
+    elif (tables := [name for name in copied if leaf_of(name) in EMBEDDINGS + HEADS]) != copied:
         mended["modules_to_save"] = tables or None
     return mended
 
