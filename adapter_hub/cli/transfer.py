@@ -40,7 +40,7 @@ def _upload(client: "Client", files: dict[str, Path], fields: Json) -> Json:
 def add(
     name: Annotated[str, typer.Argument(help="What requests will give as `model`.")],
     source: Annotated[
-        str, typer.Argument(help="A folder or archive here, or a Hugging Face repository (hf:owner/name).")
+        str, typer.Argument(help="A folder, archive or GGUF file here, or a Hugging Face repository (hf:owner/name).")
     ],
     checkpoints: Checkpoints = None,
     revision: Annotated[str | None, typer.Option(help="The repository's branch, tag or commit.")] = None,
@@ -58,12 +58,14 @@ def add(
     """Register an adapter, or a new version of one."""
     from adapter_hub.folders.files import WANTED_FILES
     from adapter_hub.folders.inventory import files_to_upload
-    from adapter_hub.folders.search import find_adapters
+    from adapter_hub.folders.search import find_adapters, find_gguf
 
     client, path, skipped = connect(url, key), Path(os.path.abspath(os.path.expanduser(source))), list[str]()
     fields = parse_settings(setting) | {"name": name, "current": current, "checkpoints": checkpoints}
     fields |= {"subfolder": subfolder, "revision": revision} | guard(expect)
     path = path.parent if path.name in WANTED_FILES else path
+    if not on_server and (gguf := find_gguf(path, subfolder)):
+        path, fields = gguf, fields | {"subfolder": ""}
     if on_server:
         record = client.post("/admin/adapters", path=source, **fields)
     elif path.is_file():

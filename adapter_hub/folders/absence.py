@@ -11,7 +11,7 @@ from adapter_hub.folders.files import CONFIG
 
 _FOLDERS_SEARCHED = 200
 _SIGNS = {
-    r"\.gguf$": "a GGUF file. Add the PEFT folder that it was converted from.",
+    r"\.gguf$": "a GGUF file. Add that file by itself.",
     r"^model_world_size_\d+_rank": (
         "FSDP shards from verl. Run `python -m verl.model_merger merge` on them, and add the lora_adapter "
         "folder that it writes."

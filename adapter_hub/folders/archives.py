@@ -13,6 +13,7 @@ from typing import IO
 from adapter_hub.errors import AdapterRefused, TooLarge
 from adapter_hub.folders.absence import explain_names
 from adapter_hub.folders.files import RECORD_FILES, is_wanted
+from adapter_hub.folders.gguf.names import MAGIC
 from adapter_hub.settings import MAX_ARCHIVE_FILES, MIB
 
 SNIFFED_BYTES = 512
@@ -31,7 +32,6 @@ _BROKEN = (
 )
 _REPACK = "Pack the adapter's folder as a zip or tar"
 _OTHER_FORMATS = {
-    b"GGUF": "a GGUF file. Add the PEFT folder that it was converted from.",
     b"7z\xbc\xaf": f"a 7z archive. {_REPACK}.",
     b"Rar!": f"a RAR archive. {_REPACK}.",
     b"\x28\xb5\x2f\xfd": f"compressed with Zstandard. {_REPACK}.",
@@ -39,9 +39,9 @@ _OTHER_FORMATS = {
 
 
 def is_archive(start: bytes) -> bool:
-    """By a file's first bytes. True too for the packed formats that we know only to refuse."""
+    """By a file's first bytes. True too for GGUF, and for the packed formats that we know only to refuse."""
     is_tar = start[257:263] in (b"ustar\0", b"ustar ")
-    return is_tar or start.startswith((b"PK", b"\x1f\x8b", b"BZh", b"\xfd7zXZ", *_OTHER_FORMATS))
+    return is_tar or start.startswith((b"PK", b"\x1f\x8b", b"BZh", b"\xfd7zXZ", MAGIC, *_OTHER_FORMATS))
 
 
 def place(root: Path, name: str) -> Path:
@@ -119,7 +119,8 @@ def unpack(archive: Path, root: Path, limit: int) -> None:
                 continue
             path = place(root, name)
             with path.open("wb") as file:  # other files stay empty: their names explain what this is instead
-                if not is_wanted(path) or (content is None and path.name in RECORD_FILES):
+                is_gguf = path.suffix.lower() == ".gguf" and content is not None
+                if not (is_wanted(path) or is_gguf) or (content is None and path.name in RECORD_FILES):
                     continue
                 if content is None:
                     raise AdapterRefused(f"{name} is a link. Pack the file itself (tar -h, or zip without -y).")

@@ -11,6 +11,7 @@ from adapter_hub.core.models import Report
 from adapter_hub.errors import AdapterRefused
 from adapter_hub.folders.files import read_json
 from adapter_hub.folders.fit import compare_names
+from adapter_hub.folders.gguf.names import is_gguf
 
 UNQUANTIZED = "unquantized"
 NF4 = "nf4"
@@ -39,7 +40,10 @@ def precision_in_config(quantization: Any) -> str | None:
 
 @functools.cache
 def is_stored_quantized(base: str) -> bool:
+    """Or, as a GGUF file is, in a form that --quant does not change."""
     with suppress(AdapterRefused, OSError):
+        if is_gguf(base):
+            return True
         return "quantization_config" in read_json(Path(base, "config.json"))
     return precision_in_name(base) is not None
 

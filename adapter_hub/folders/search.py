@@ -81,5 +81,20 @@ def find_adapters(
     return [replace(candidate, run=source) for candidate in candidates], warnings
 
 
+def find_gguf(source: Path, subfolder: str = "") -> Path | None:
+    """The GGUF file that `subfolder` names, or the one in a folder that has no PEFT save."""
+    root = source / subfolder
+    if root.suffix.lower() == ".gguf" and root.is_file():
+        return root
+    if not root.is_dir() or _saves_below(root):
+        return None
+    paths = (path for pattern in ("[!._]*", "[!._]*/[!._]*") for path in root.glob(pattern))
+    found = {path for path in paths if path.suffix.lower() == ".gguf" and path.is_file()}
+    if len(found) > 1:
+        names = _relative_names(found, source)
+        raise AdapterRefused(f"There are several GGUF files here: {names}. Give one as the subfolder.", "subfolder")
+    return next(iter(found), None)
+
+
 def _relative_names(folders: set[Path], source: Path) -> str:
     return ", ".join(sorted(folder.relative_to(source).as_posix() for folder in folders)[:20])

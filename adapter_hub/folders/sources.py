@@ -2,16 +2,19 @@
 
 import errno
 import os
+from collections.abc import Sequence
 from dataclasses import dataclass
 from pathlib import Path
 
+from adapter_hub.core.adapters import BaseInfo
 from adapter_hub.errors import AdapterRefused, BadRequest, Forbidden
 from adapter_hub.folders import archives
 from adapter_hub.folders.checkpoints import Candidate
 from adapter_hub.folders.files import WANTED_FILES, printable
+from adapter_hub.folders.gguf.names import is_gguf_file, parts_of
 from adapter_hub.folders.intake import Staged, stage
 from adapter_hub.folders.remote import Repository
-from adapter_hub.folders.search import Checkpoints, find_adapters
+from adapter_hub.folders.search import Checkpoints, find_adapters, find_gguf
 from adapter_hub.settings import Settings
 
 _UNREADABLE = (errno.EACCES, errno.EPERM, errno.ENOENT, errno.ENOTDIR, errno.EISDIR, errno.ELOOP, errno.ENAMETOOLONG)
@@ -48,8 +51,9 @@ class Source:
 class Intake:
     """Turns a source into checked copies in a workspace. Blocks."""
 
-    def __init__(self, source: Source, settings: Settings, workspace: Path) -> None:
-        self._source, self._settings, self._workspace = source, settings, workspace
+    def __init__(self, source: Source, settings: Settings, workspace: Path, bases: Sequence[BaseInfo] = ()) -> None:
+        """A GGUF adapter is read as one for `bases`."""
+        self._source, self._settings, self._workspace, self._bases = source, settings, workspace, bases
 
     def stage_all(self) -> tuple[list[Staged], list[str]]:
         try:
@@ -85,6 +89,8 @@ class Intake:
             return repository.fetch(source.subfolder, source.checkpoints)
         root = source.upload or Path(os.path.expanduser(source.path or ""))
         self._permit(root)
+        if is_gguf_file(root):
+            return self._from_gguf(root)
         if source.path and root.is_file() and root.name in WANTED_FILES:
             root = root.parent
         elif root.is_file():
@@ -97,4 +103,14 @@ class Intake:
                 "path",
             )
         self._permit(root / source.subfolder)
+        if gguf := find_gguf(root, source.subfolder):
+            return self._from_gguf(gguf)
         return find_adapters(root, source.checkpoints, source.subfolder)
+
+    def _from_gguf(self, path: Path) -> tuple[list[Candidate], list[str]]:
+        from adapter_hub.folders.gguf.adapter_in import convert_gguf
+
+        for part in parts_of(str(path)):
+            self._permit(Path(part))
+        convert_gguf(path, folder := self._workspace / "converted", self._bases)
+        return [Candidate(folder)], []

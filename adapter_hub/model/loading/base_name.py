@@ -2,12 +2,14 @@
 
 import difflib
 import importlib.util
+import os
 import runpy
 from pathlib import Path
 
 from huggingface_hub import hf_hub_download
 
 from adapter_hub.errors import StartupError
+from adapter_hub.folders.gguf.names import is_gguf, is_gguf_file, is_repository, locate
 
 
 def choose_loader(wanted: str) -> str:
@@ -34,6 +36,13 @@ def resolve_base(given: str, quant: str) -> str:
     folder = Path(given).expanduser()
     if folder.is_dir():
         return str(folder.resolve())
+    if is_gguf_file(folder):
+        return os.path.abspath(folder)  # a link keeps its name, by which a split model's other parts are found
+    is_file_name = given.lower().endswith(".gguf")
+    if is_repository(given) and not (is_file_name and os.path.isdir(folder.parts[0]) and ":" not in given):
+        return given
+    if is_file_name:
+        raise StartupError(f"There is no file at {given}. For one on Hugging Face, give owner/name:{folder.name}")
     if folder.is_absolute() or given.startswith(".") or given.count("/") > 1:
         raise StartupError(f"There is no folder at {given}. --base takes a model folder, a hub id or a bare name.")
     if "/" in given:
@@ -50,10 +59,15 @@ def resolve_base(given: str, quant: str) -> str:
 
 def check_base_exists(name: str) -> None:
     folder = Path(name)
+    if is_gguf(name):
+        locate(name)
+        return
     if folder.is_dir():
         if (folder / "adapter_config.json").exists():
             raise StartupError(f"{name} is an adapter. Give its base as --base, and add: --adapter NAME={name}")
         if not (folder / "config.json").exists():
+            if files := sorted(folder.glob("*.gguf")):
+                raise StartupError(f"{name} is a folder of GGUF files. Name one, such as: --base {files[0]}")
             raise StartupError(f"{name} has no config.json. --base needs a folder saved by save_pretrained.")
         return
     try:
