@@ -145,6 +145,8 @@ def _check_limits(model: Model, request: Request, stop: Sequence[str]) -> None:
 
 def plan(model: Model, request: Request) -> list[Plan]:
     """Refuses whatever can never run. Renders and tokenizes, so call it off the event loop."""
+    if not model.writes:
+        raise BadRequest(f"{model.name} is a classifier, which writes no text. Use POST /v1/classify.", "model")
     form, settings = model.text.format, model.settings
     chat = request.prompt if isinstance(request.prompt, Chat) else None
     stop = settings.stop if request.stop is None else request.stop
