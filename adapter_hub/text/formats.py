@@ -9,10 +9,12 @@ from typing import Any, Generic, TypeVar
 
 import msgspec
 
+from adapter_hub.cache.store import Cache
 from adapter_hub.core.models import ModelSettings, SamplingOptions
 from adapter_hub.errors import AdapterRefused, BadRequest
 from adapter_hub.text import grammar
 from adapter_hub.text.decisions import DecisionConfig, read_decision_config
+from adapter_hub.text.pretrained import adapter_vocabulary, base_tokenizer
 from adapter_hub.text.prompts import PromptFormat
 from adapter_hub.text.replies.choice import PLAIN, choose_format
 from adapter_hub.text.templates import Renderer, find_templates
@@ -21,8 +23,6 @@ from adapter_hub.text.vocabulary import (
     TOKENIZER_FILES,
     VOCABULARY_FILES,
     Vocabulary,
-    load_pretrained,
-    load_vocabulary,
     named_tokens_in,
 )
 
@@ -92,9 +92,15 @@ class Formats:
     """The formats of one base and its adapters. Equal files are loaded once, whichever adapters bring them."""
 
     def __init__(
-        self, base: str, end_ids: tuple[int, ...], base_files: Mapping[str, bytes], renderer: Renderer
+        self,
+        base: str,
+        end_ids: tuple[int, ...],
+        base_files: Mapping[str, bytes],
+        renderer: Renderer,
+        cache: Cache | None = None,
     ) -> None:
-        self.vocabulary, tokenizer = load_pretrained(base)
+        self._cache = cache
+        self.vocabulary, tokenizer = base_tokenizer(base, cache)
         grammar.prepare(self.vocabulary, end_ids)
         template, self._response_template = tokenizer.chat_template, tokenizer.response_template
         self._templates: dict[str, str] = {"default": template} if isinstance(template, str) else template or {}
@@ -122,7 +128,7 @@ class Formats:
         config = json.loads(files.get("tokenizer_config.json", b"{}")) | {"chat_template": None}
         key = json.dumps([config, [blobs.get(name) for name in TOKENIZER_FILES if name != "tokenizer_config.json"]])
         if not (vocabulary := self._vocabularies.get(key)):
-            vocabulary = load_vocabulary(files)
+            vocabulary = adapter_vocabulary(files, self._cache)
             for dropped in self._vocabularies.put(key, vocabulary):
                 self._formats.discard(lambda text: text.format.vocabulary is dropped)  # noqa: B023
         return vocabulary
