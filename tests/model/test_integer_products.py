@@ -1,61 +1,109 @@
-"""The AVX2 kernel's 16-bit products against float64's."""
+"""The native kernel's products against float64's, in every format and with every instruction set."""
 
 import bitsandbytes as bnb
+import gguf
+import numpy as np
 import pytest
 import torch
 
-from adapter_hub.model.kernels.native.kernel import load_kernel
-from adapter_hub.model.kernels.native.packing import Packer
+from adapter_hub.model.ggml import Blocks
+from adapter_hub.model.kernels.native.building import EXTRA_FLAGS
+from adapter_hub.model.kernels.native.packing import PACKED_TYPES, Packed, Packer, look_up, unpack
 from adapter_hub.model.weights import Quantized, dense
+from tests.support.emulation import kernel_for
 from tests.support.engines import needs_kernel
 
 pytestmark = needs_kernel("avx2")
-INPUTS, OUTPUTS = 192, 40  # two and a half panels
+INPUTS, OUTPUTS = 512, 72  # the last panel is not full
+KINDS = ["NF4", "rounded", *PACKED_TYPES]
+STEPS_AT = {"Q4_K": slice(0, 4), "Q6_K": slice(208, 210)}
 
 
-@pytest.fixture(params=["4-bit", "dense"])
-def multiply(request):
-    """Returns the kernel's x @ weight.T, and the true one."""
-    kernel = load_kernel("avx2")
-
-    def product(x, weight):
-        packer = Packer(kernel, 0)
-        if request.param == "dense":
-            matrix = packer.rounded(weight)
-        else:
-            codes, state = bnb.functional.quantize_4bit(weight, blocksize=64, quant_type="nf4")
-            quantized = Quantized(codes, state)
-            matrix, weight = packer.matrix(quantized, integer=True), dense(quantized)
-        y = torch.empty(len(x), OUTPUTS)
-        assert matrix.integer and kernel.hub_multiply(matrix, x.data_ptr(), len(x), y.data_ptr(), 2)
-        return y.double(), x.double() @ weight.double().T
-
+@pytest.fixture(params=EXTRA_FLAGS)
+def kernel(request):
     torch.manual_seed(0)
-    return product
+    return kernel_for(request.param)
 
 
-def relative_error(actual, wanted):
+def random_blocks(kind):
+    """Any bits but for the steps, since the gguf package cannot make the K types."""
+    length, size = gguf.GGML_QUANT_SIZES[gguf.GGMLQuantizationType[kind]]
+    blocks = torch.randint(256, (OUTPUTS * INPUTS // length, size), dtype=torch.uint8)
+    steps = blocks[:, STEPS_AT.get(kind, slice(0, 2))]
+    steps.copy_((torch.randn(len(blocks), steps.shape[1] // 2) / 100).half().view(torch.uint8))
+    return Blocks(blocks.view(OUTPUTS, -1), kind, (OUTPUTS, INPUTS))
+
+
+def packed_as(kernel, kind, weight=None):
+    """The packed matrix, and the values that it stands for."""
+    weight = torch.randn(OUTPUTS, INPUTS) if weight is None else weight
+    if kind == "NF4":
+        weight = Quantized(*bnb.functional.quantize_4bit(weight, blocksize=64, quant_type="nf4"))
+    elif kind != "rounded":
+        weight = random_blocks(kind)
+    return Packer(kernel, 0).pack_head(weight, rounded=True), dense(weight)
+
+
+def product(kernel, packed, x, integer=True, threads=1):
+    y = torch.empty(len(x), OUTPUTS)
+    assert kernel.hub_multiply(packed.matrix(integer), x.data_ptr(), len(x), y.data_ptr(), threads)
+    return y
+
+
+def relative_error(actual, x, weight):
+    wanted = x.double() @ weight.double().T
     return ((actual - wanted).norm(dim=1) / wanted.norm(dim=1)).max().item()
 
 
-@pytest.mark.parametrize("rows", [*range(1, 14), 96, 97, 200])
-def test_any_batch_is_closer_than_float16_would_be(multiply, rows):
-    x, weight = torch.randn(rows, INPUTS), torch.randn(OUTPUTS, INPUTS)
-    in_float16 = relative_error(x.half().double() @ weight.half().double().T, x.double() @ weight.double().T)
-    assert relative_error(*multiply(x, weight)) < in_float16 / 1.5
+@pytest.mark.parametrize("kind", ["NF4", *PACKED_TYPES])
+def test_packing_keeps_every_value_in_about_the_same_bytes(kernel, kind):
+    packed, weight = packed_as(kernel, kind)
+    moved = Packed(packed.data.clone())
+    packed.data.zero_()
+    assert moved.shape == weight.shape and unpack(kernel, moved.matrix()).equal(weight)
+    ids = torch.tensor([71, 0, 17, 17, 64])
+    assert look_up(kernel, moved.matrix(), ids).equal(weight[ids])
+    with pytest.raises(IndexError):
+        look_up(kernel, moved.matrix(), torch.tensor([OUTPUTS]))
+    if kind != "NF4":
+        columns = -(-OUTPUTS // kernel.hub_panel()) * kernel.hub_panel()
+        assert moved.data.nbytes / columns < 1.12 * random_blocks(kind).data.shape[1]
 
 
+@pytest.mark.parametrize("kind", KINDS)
+@pytest.mark.parametrize("integer", [True, False])
+def test_any_batch_gives_a_row_the_same_bits_and_is_closer_than_float16(kernel, kind, integer):
+    (packed, weight), x = packed_as(kernel, kind), torch.randn(110, INPUTS)
+    whole = product(kernel, packed, x, integer, threads=2)
+    in_float16 = relative_error(x.half().double() @ weight.half().double().T, x, weight)
+    assert relative_error(whole, x, weight) < (in_float16 / 1.5 if integer or kind == "rounded" else 1e-6)
+    for rows in range(1, 14):
+        assert product(kernel, packed, x[rows : 2 * rows], integer).equal(whole[rows : 2 * rows])
+
+
+@pytest.mark.parametrize("kind", ["NF4", "rounded"])
 @pytest.mark.parametrize("size", [1e-20, 1, 1e20])
-def test_the_largest_sums_do_not_overflow_and_an_outlier_does_not_drown_the_rest(multiply, size):
+def test_the_largest_sums_do_not_overflow_and_an_outlier_does_not_drown_the_rest(kernel, kind, size):
     signs = torch.randn(INPUTS).sign()
     x = torch.stack([signs, -signs, signs * (torch.arange(INPUTS) % 8 == 0), signs * 1e-3]) * size
     x[3, 5] = size
-    assert relative_error(*multiply(x, signs.repeat(OUTPUTS, 1))) < 1e-3
+    packed, weight = packed_as(kernel, kind, signs.repeat(OUTPUTS, 1))
+    assert relative_error(product(kernel, packed, x), x, weight) < 1e-3
 
 
-@pytest.mark.parametrize("value", [torch.nan, torch.inf, -torch.inf])
-def test_a_value_that_is_not_finite_spoils_its_own_row_alone(multiply, value):
-    x = torch.randn(3, INPUTS)
-    x[0, 70], x[1] = value, 0
-    actual, wanted = multiply(x, torch.randn(OUTPUTS, INPUTS))
-    assert not actual[0].isfinite().any() and not actual[1].any() and relative_error(actual[2:], wanted[2:]) < 1e-3
+@pytest.mark.parametrize("kind", KINDS)
+def test_a_value_that_is_not_finite_spoils_its_own_row_alone(kernel, kind):
+    (packed, weight), x = packed_as(kernel, kind), torch.randn(5, INPUTS)
+    x[:3, 70], x[3] = torch.tensor([torch.nan, torch.inf, -torch.inf]), 0
+    y = product(kernel, packed, x)
+    assert not y[:3].isfinite().any() and not y[3].any() and relative_error(y[4:], x[4:], weight) < 1e-3
+
+
+@pytest.mark.parametrize(("kind", "inputs"), [("Q4_1", 64), ("Q8_0", 96), ("F16", 64)])
+def test_a_gguf_matrix_that_is_not_packed_takes_16_bits(kernel, kind, inputs):
+    data = gguf.quantize(torch.randn(64, inputs).numpy(), gguf.GGMLQuantizationType[kind])
+    blocks = Blocks(torch.from_numpy(data.view(np.uint8)), kind, (64, inputs))
+    packed = Packer(kernel, 0).pack(blocks)
+    assert packed.data.nbytes < 2.1 * 64 * inputs and unpack(kernel, packed.matrix()).equal(
+        dense(blocks).half().float()
+    )

@@ -11,18 +11,23 @@ from torch import Tensor
 from adapter_hub.model.adapters.lora import Lora
 from adapter_hub.model.batch import Span
 from adapter_hub.model.kernels.native import kernel as native
-from adapter_hub.model.kernels.native.packing import Packer, unpack
+from adapter_hub.model.kernels.native.packing import Packed, Packer, is_grouped, look_up, unpack
 from adapter_hub.model.weights import Quantized, Weight
 
 _REGION = 64 << 20
 
 
-def why_not_packable(weights: Sequence[Weight]) -> str | None:
+def why_not_packable(weights: Sequence[Weight | Packed]) -> str | None:
     if any(weight.shape[1] % 16 for weight in weights):
         return "the model's widths are not multiples of 16"
     if any(isinstance(one, Quantized) and (one.state.blocksize != 64 or one.shape[1] % 64) for one in weights):
         return "the model's 4-bit blocks are not whole runs of 64 inputs"
     return None
+
+
+def rounds_head(compact: bool, quantized: bool, tied: bool) -> bool:
+    """Only where the embedding table keeps the head's exact values, which adapters may need."""
+    return compact and quantized and tied
 
 
 @dataclass
@@ -36,34 +41,39 @@ class NativeAdapter:
 class NativeBase:
     """Computes in float32.
 
-    With `compact`, adapters are held in float16, and AVX2 multiplies a 4-bit base in integers.
+    With `compact`, adapters are held in float16, and a quantized base is multiplied in integers.
     """
 
     def __init__(
-        self, instructions: str, compact: bool, projections: Sequence[Weight], head: Weight, tied: bool
+        self,
+        instructions: str,
+        compact: bool,
+        projections: Sequence[Weight | Packed],
+        head: Weight | Packed,
+        tied: bool,
+        table: Tensor | None = None,
     ) -> None:
+        """`table` holds the exact values of a head that comes packed and rounded."""
         self.kernel = native.load_kernel(instructions)
         self.compact, self.storage = compact, torch.float16 if compact else torch.float32
-        four_bit = any(isinstance(weight, Quantized) for weight in projections)
-        self.integer = compact and four_bit and instructions == native.INTEGER_PRODUCTS
+        self.integer = compact and any(is_grouped(weight) for weight in projections)
+        self.rounding = ", 16-bit integer products" * self.integer
         self.packer = Packer(self.kernel, _REGION)
         self._adapters: dict[str, NativeAdapter] = {}
-        # A head is rounded only where the embedding table keeps its exact values, which adapters may need.
-        self._tied_head = None
-        if self.integer and tied and isinstance(head, Tensor) and head.shape[1] % 64 == 0:
-            self._head, self._tied_head = self.packer.rounded(head), head
-        else:
-            self._head = self.matrix(head)
+        if not isinstance(head, Packed):
+            table = head if isinstance(head, Tensor) else None
+            head = self.packer.pack_head(head, rounds_head(compact, self.integer, tied))
+        self._head = self.matrix(head)
+        self._exact_head = table if self._head.format == native.I16 else None
 
-    def matrix(self, weight: Weight) -> native.Matrix:
-        """In bfloat16 only where no bit is lost, as with a checkpoint that was saved in it."""
-        return self.packer.matrix(weight, (native.BF16,), integer=self.integer)
+    def matrix(self, weight: Weight | Packed) -> native.Matrix:
+        return self.packer.matrix(weight, self.integer)
 
     def stage(self, loras: Mapping[int, Lora], modules: int) -> NativeAdapter:
         pack = Packer(self.kernel, 4 * sum(lora.a.numel() + lora.b.numel() for lora in loras.values()))
         table, formats = (native.Lora * modules)(), (native.F16,) if self.compact else ()
         for number, lora in loras.items():
-            a, b = pack.matrix(lora.a, formats, narrow=True), pack.matrix(lora.b, formats)
+            a, b = pack.dense(lora.a, formats, narrow=True), pack.dense(lora.b, formats)
             table[number] = native.Lora(a, b, pack.vector(lora.scaled_bias), None, lora.scale)
         doras = {number: lora for number, lora in loras.items() if lora.magnitude is not None}
         return NativeAdapter(pack, table, max((lora.rank for lora in loras.values()), default=0), doras)
@@ -97,4 +107,8 @@ class NativeBase:
         return logits
 
     def head_weight(self) -> Tensor:
-        return unpack(self.kernel, self._head) if self._tied_head is None else self._tied_head
+        return unpack(self.kernel, self._head) if self._exact_head is None else self._exact_head
+
+    def head_rows(self, ids: Tensor) -> Tensor:
+        """Lets a tied embedding table that is not rounded do without a copy of its own."""
+        return look_up(self.kernel, self._head, ids)

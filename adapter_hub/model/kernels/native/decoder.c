@@ -4,8 +4,11 @@
 #include <stdlib.h>
 
 #include "vector.h"
+#include "pairs.h"
+#include "formats.h"
 #include "matrix.h"
 #include "integer.h"
+#include "packing.h"
 #include "team.h"
 
 #define BLOCK 16       /* tokens in a KV block */
@@ -78,15 +81,16 @@ static void shrink(const Step *s, const Span *span, long layer, int kind, const 
 /* One phase for all that projections need of their input: each adapter's shrunk rows, and x as integers. */
 static void prepare_input(Worker *worker, const Step *s, long layer, int first, int kinds, const float *x) {
     const Matrix *weights = s->model->layers[layer].weights;
-    long inputs = weights[first].inputs, shrinks = s->span_count * kinds, integer = 0;
-    for (int kind = first; kind < first + kinds; kind++) integer |= weights[kind].integer;
+    long inputs = weights[first].inputs, shrinks = s->span_count * kinds, integer = 0, floors = 0;
+    for (int kind = first; kind < first + kinds; kind++)
+        integer |= weights[kind].integer, floors |= weights[kind].format == Q4_K;
     Rounded rounded = rounded_in(s->rounded, s->rows, inputs);
     PHASE(worker, task, shrinks + integer * ceil_div(s->rows, SMALL_ROWS)) {
         long from = (task - shrinks) * SMALL_ROWS;
         if (task < shrinks) shrink(s, &s->spans[task / kinds], layer, first + task % kinds, x);
         else
             for (long row = from; row < least(s->rows, from + SMALL_ROWS); row++)
-                round_row(&rounded, row, x + row * inputs, inputs);
+                round_row(&rounded, row, x + row * inputs, inputs, floors);
     }
 }
 
@@ -223,7 +227,8 @@ int hub_multiply(const Matrix *m, const float *x, long rows, float *y, int threa
     float *memory = malloc(rows * rounded_floats(m->inputs) * sizeof(float));
     if (!memory) return 0;
     Rounded rounded = rounded_in(memory, rows, m->inputs);
-    for (long row = 0; m->integer && row < rows; row++) round_row(&rounded, row, x + row * m->inputs, m->inputs);
+    for (long row = 0; m->integer && row < rows; row++)
+        round_row(&rounded, row, x + row * m->inputs, m->inputs, m->format == Q4_K);
 #pragma omp parallel for num_threads(threads) schedule(guided, 8)
     for (long task = 0; task < panels * ceil_div(rows, TASK_ROWS); task++) {
         _Alignas(64) float sums[TASK_ROWS * PANEL];

@@ -1,29 +1,23 @@
-"""Compiles decoder.c for this CPU on first use, and mirrors its structs."""
+"""Loads decoder.c, and mirrors its structs."""
 
 import ctypes as c
-import os
-import subprocess
-import sys
-import tempfile
 from functools import cache
-from pathlib import Path
 
-import platformdirs
 import torch
-from blake3 import blake3
 
-_FLAGS = ["-O3", "-ffp-contract=off", "-fopenmp", "-shared", "-fPIC", "-mavx2", "-mfma", "-mf16c"]
-# Named instruction sets, never -march=native: a home folder can be shared between different CPUs.
-_EXTRA_FLAGS = {"avx512": ["-mavx512f"], "avx2": []}
-_RUNS_ON = {"AVX512": ("avx512", "avx2"), "AVX2": ("avx2",)}
-INTEGER_PRODUCTS = "avx2"  # the instruction set that gains from them
+from adapter_hub.model.kernels.native.building import (
+    FOLDER,
+    KernelUnavailable,
+    build_id,
+    build_library,
+    fallbacks,
+    instruction_set,
+)
 
-F32, F16, BF16, Q4, I16 = range(5)
+__all__ = ["KernelUnavailable", "build_id", "build_library", "fallbacks", "instruction_set", "load_kernel"]
+
+F32, F16, BF16, Q4, I16, Q4_0, Q5_0, Q8_0, Q4_K, Q6_K = range(10)
 FORMATS = {torch.float32: F32, torch.float16: F16, torch.bfloat16: BF16}
-
-
-class KernelUnavailable(Exception):
-    pass
 
 
 def _fields(kind: type, names: str) -> list[tuple[str, type]]:
@@ -54,44 +48,17 @@ class Model(c.Structure):
     )
 
 
-def instruction_set(wanted: str) -> str:
-    supported = _RUNS_ON.get(torch.backends.cpu.get_cpu_capability(), ()) if sys.platform == "linux" else ()
-    if not supported:
-        raise KernelUnavailable("it needs Linux on a CPU with AVX2")
-    if wanted == "auto":
-        return supported[0]
-    if wanted not in supported:
-        raise KernelUnavailable(f"this CPU does not have {wanted}")
-    return wanted
-
-
-def _compile(instructions: str) -> Path:
-    folder = Path(__file__).parent
-    flags = _FLAGS + _EXTRA_FLAGS[instructions]
-    sources = b"".join(path.read_bytes() for path in sorted(folder.glob("*.[ch]")))
-    name = f"decoder-{instructions}-{blake3(sources + repr(flags).encode()).hexdigest(8)}.so"
-    library = platformdirs.user_cache_path("adapter-hub", ensure_exists=True) / name
-    if not library.exists():
-        with tempfile.TemporaryDirectory(dir=library.parent) as scratch:
-            built = Path(scratch, name)
-            command = [os.environ.get("CC", "cc"), *flags, str(folder / "decoder.c"), "-o", str(built), "-lm"]
-            result = subprocess.run(command, capture_output=True, text=True, timeout=300)
-            if result.returncode:
-                raise KernelUnavailable(f"{command[0]} failed: {result.stderr.strip()[-300:]}")
-            built.replace(library)
-    return library
-
-
 @cache
 def load_kernel(instructions: str) -> c.CDLL:
-    try:
-        kernel = c.CDLL(str(_compile(instructions)))
-    except (OSError, subprocess.TimeoutExpired) as error:
-        raise KernelUnavailable(f"it could not be built ({error}); install gcc to get it") from error
+    return with_signatures(build_library(FOLDER / "decoder.c", instructions))
+
+
+def with_signatures(kernel: c.CDLL) -> c.CDLL:
     matrix, pointer = c.POINTER(Matrix), c.c_void_p
-    kernel.hub_pack_dense.argtypes = [matrix, pointer, c.c_int]
-    if instructions == INTEGER_PRODUCTS:
-        kernel.hub_pack_i16.argtypes = [matrix, pointer]
+    kernel.hub_bytes.argtypes, kernel.hub_bytes.restype = [matrix], c.c_long
+    kernel.hub_pack_dense.argtypes = kernel.hub_pack_i16.argtypes = [matrix, pointer, c.c_int]
+    kernel.hub_pack_blocks.argtypes = [matrix, pointer, c.c_long, c.c_int]
+    kernel.hub_look_up.argtypes = [matrix, pointer, c.c_long, pointer]
     kernel.hub_pack_q4.argtypes = [matrix, pointer, pointer]
     kernel.hub_unpack.argtypes = [matrix, pointer]
     kernel.hub_multiply.argtypes = [matrix, pointer, c.c_long, pointer, c.c_int]

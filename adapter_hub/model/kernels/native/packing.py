@@ -1,17 +1,61 @@
-"""Weights in the kernel's panel layout."""
+"""Weights in the kernel's panel layout, which formats.h describes."""
 
 import ctypes
 import mmap
 from collections.abc import Sequence
 from contextlib import suppress
+from dataclasses import dataclass
 
 import torch
 from torch import Tensor
 
-from adapter_hub.model.kernels.native.kernel import F32, FORMATS, I16, Q4, Matrix
+from adapter_hub.model.ggml import Blocks
+from adapter_hub.model.kernels.native import kernel as native
+from adapter_hub.model.kernels.native.kernel import BF16, F16, F32, FORMATS, I16, Q4, Matrix
 from adapter_hub.model.weights import Quantized, Weight
 
+PACKED_TYPES = {name: getattr(native, name) for name in ("Q4_0", "Q5_0", "Q8_0", "Q4_K", "Q6_K")}
+GROUP = 64  # inputs
 _HUGE_PAGE = 2 << 20
+
+
+class _Header(ctypes.Structure):
+    _fields_ = (("code", ctypes.c_float * 16), ("matrix", Matrix), ("spare", ctypes.c_char * 24))
+
+
+_HEADER = ctypes.sizeof(_Header)  # two cache lines
+
+
+@dataclass(frozen=True)
+class Packed:
+    """A matrix as bytes that describe themselves and hold no address, so that a file can keep them.
+
+    They suit only the build of the kernel that packed them.
+    """
+
+    data: Tensor  # uint8: a header, then the panels
+
+    def matrix(self, integer: bool = False) -> Matrix:
+        """Valid while `data` lives. `integer` applies to a quantized matrix."""
+        start = self.data.data_ptr()
+        matrix = Matrix.from_buffer_copy(_Header.from_address(start).matrix)
+        matrix.code, matrix.data, matrix.integer = start, start + _HEADER, integer and matrix.format > BF16
+        return matrix
+
+    @property
+    def shape(self) -> tuple[int, int]:
+        return self.matrix().outputs, self.matrix().inputs
+
+
+def packs(blocks: Blocks) -> bool:
+    """Any other matrix of a GGUF file is held as floats."""
+    return blocks.kind in PACKED_TYPES and blocks.shape[1] % GROUP == 0
+
+
+def is_grouped(weight: Weight | Packed) -> bool:
+    if isinstance(weight, Packed):
+        return weight.matrix().format > BF16
+    return packs(weight) if isinstance(weight, Blocks) else isinstance(weight, Quantized)
 
 
 def reserve(size: int) -> Tensor:
@@ -22,26 +66,35 @@ def reserve(size: int) -> Tensor:
     return torch.frombuffer(memory, dtype=torch.uint8)
 
 
+def _plain(weight: Tensor) -> Tensor:
+    return (weight if weight.dtype in FORMATS else weight.float()).contiguous()
+
+
 class Packer:
     """Packs matrices one after another into memory that lives as long as the packer."""
 
     def __init__(self, kernel: ctypes.CDLL, region: int) -> None:
         self._kernel = kernel
         self._lanes, self._panel = kernel.hub_lanes(), kernel.hub_panel()
-        self._region = region
+        self._region_size, self._region = region, torch.empty(0, dtype=torch.uint8)
         self._held: list[Tensor] = []
         self._next = self._end = 0
         self.size = 0
 
     def _take(self, size: int) -> int:
+        size = -(-size // 64) * 64
         if self._next + size > self._end:
-            region = reserve(max(size, self._region) + _HUGE_PAGE)
+            self._region = region = reserve(max(size, self._region_size) + _HUGE_PAGE)
             self._held.append(region)
             self._next = -(-region.data_ptr() // _HUGE_PAGE) * _HUGE_PAGE
             self._end = region.data_ptr() + len(region)
         self._next += size
         self.size += size
         return self._next - size
+
+    def _give_back(self, start: int) -> None:
+        self.size -= self._next - start
+        self._next = start
 
     def vector(self, values: Tensor | None) -> int | None:
         if values is None:
@@ -50,38 +103,67 @@ class Packer:
         self.size += self._held[-1].nbytes
         return self._held[-1].data_ptr()
 
-    def matrix(
-        self, weight: Weight, compact: Sequence[int] = (), narrow: bool = False, integer: bool = False
-    ) -> Matrix:
-        """A dense weight takes the first `compact` format that can hold it, or else float32.
-
-        `integer` applies to a 4-bit weight.
-        """
-        outputs, inputs = weight.shape
+    def dense(self, weight: Tensor, compact: Sequence[int] = (), narrow: bool = False) -> Matrix:
+        """An adapter's matrix, in the first `compact` format that can hold it, or else in float32."""
+        (outputs, inputs), source = weight.shape, _plain(weight)
         width = self._lanes if narrow and outputs % self._panel else self._panel
-        cells = -(-outputs // width) * width * inputs
-        if isinstance(weight, Quantized):
-            state = weight.expanded_state(torch.float32)
-            packed = Matrix(self._take(cells * 9 // 16), self.vector(state.code), Q4, inputs, outputs, width, integer)
-            self._kernel.hub_pack_q4(packed, weight.codes.data_ptr(), state.absmax.data_ptr())
-            return packed
-        source = (weight if weight.dtype in FORMATS else weight.float()).contiguous()
         for number_format in (*compact, F32):
-            size = -(-cells * (4 if number_format == F32 else 2) // 64) * 64
-            packed = Matrix(self._take(size), None, number_format, inputs, outputs, width)
-            if self._kernel.hub_pack_dense(packed, source.data_ptr(), FORMATS[source.dtype]):
+            matrix = Matrix(None, None, number_format, inputs, outputs, width)
+            matrix.data = start = self._take(self._kernel.hub_bytes(matrix))
+            if self._kernel.hub_pack_dense(matrix, source.data_ptr(), FORMATS[source.dtype]):
                 break
-            self._next -= size
-            self.size -= size
+            self._give_back(start)
+        return matrix
+
+    def _empty(self, number_format: int, shape: Sequence[int]) -> Packed:
+        header = _Header(matrix=Matrix(None, None, number_format, shape[1], shape[0], self._panel))
+        size = _HEADER + self._kernel.hub_bytes(header.matrix)
+        start = self._take(size)
+        ctypes.memmove(start, ctypes.byref(header), _HEADER)
+        return Packed(self._region.narrow(0, start - self._region.data_ptr(), size))
+
+    def pack(self, weight: Weight) -> Packed:
+        """With no bit lost, but for a GGUF type that is held in 16 bits."""
+        if isinstance(weight, Quantized):
+            state, packed = weight.expanded_state(torch.float32), self._empty(Q4, weight.shape)
+            _Header.from_address(packed.data.data_ptr()).code[:] = state.code.tolist()
+            self._kernel.hub_pack_q4(packed.matrix(), weight.codes.data_ptr(), state.absmax.data_ptr())
+            return packed
+        if isinstance(weight, Blocks) and packs(weight):
+            packed, rows = self._empty(PACKED_TYPES[weight.kind], weight.shape), weight.data.contiguous()
+            self._kernel.hub_pack_blocks(packed.matrix(), rows.data_ptr(), rows.shape[1], torch.get_num_threads())
+            return packed
+        source = _plain(weight.as_floats() if isinstance(weight, Blocks) else weight)
+        for number_format in (F16 if source.dtype == torch.float16 else BF16, F32):
+            packed = self._empty(number_format, source.shape)
+            if self._kernel.hub_pack_dense(packed.matrix(), source.data_ptr(), FORMATS[source.dtype]):
+                break
+            self._give_back(packed.data.data_ptr())
         return packed
 
-    def rounded(self, weight: Tensor) -> Matrix:
-        """A dense weight for the integer products. It cannot be unpacked."""
-        (outputs, inputs), source = weight.shape, weight.float().contiguous()
-        size = -(-outputs // self._panel) * self._panel * inputs * 33 // 16
-        packed = Matrix(self._take(size), None, I16, inputs, outputs, self._panel, True)
-        self._kernel.hub_pack_i16(packed, source.data_ptr())
+    def pack_head(self, weight: Weight, rounded: bool) -> Packed:
+        """`rounded` takes a dense head to 16-bit integers."""
+        if not (rounded and isinstance(weight, Tensor) and weight.shape[1] % GROUP == 0):
+            return self.pack(weight)
+        packed, source = self._empty(I16, weight.shape), _plain(weight)
+        self._kernel.hub_pack_i16(packed.matrix(), source.data_ptr(), FORMATS[source.dtype])
         return packed
+
+    def matrix(self, weight: Weight | Packed, integer: bool = False) -> Matrix:
+        if not isinstance(weight, Packed):
+            return self.pack(weight).matrix(integer)
+        self._held.append(weight.data)
+        self.size += weight.data.nbytes
+        return weight.matrix(integer)
+
+
+def pack(instructions: str, weight: Weight) -> Packed:
+    """In memory of its own."""
+    return Packer(native.load_kernel(instructions), 0).pack(weight)
+
+
+def pack_head(instructions: str, weight: Weight, rounded: bool) -> Packed:
+    return Packer(native.load_kernel(instructions), 0).pack_head(weight, rounded)
 
 
 def unpack(kernel: ctypes.CDLL, matrix: Matrix) -> Tensor:
@@ -89,3 +171,13 @@ def unpack(kernel: ctypes.CDLL, matrix: Matrix) -> Tensor:
     panels = torch.empty(-(-matrix.outputs // matrix.width), matrix.inputs, matrix.width, dtype=torch.float32)
     kernel.hub_unpack(matrix, panels.data_ptr())
     return panels.transpose(1, 2).flatten(0, 1)[: matrix.outputs]
+
+
+def look_up(kernel: ctypes.CDLL, matrix: Matrix, ids: Tensor) -> Tensor:
+    """[ids, inputs] in float32."""
+    places = ids.long().contiguous().numpy()
+    if len(places) and not 0 <= places.min() <= places.max() < matrix.outputs:
+        raise IndexError(f"The table has {matrix.outputs} rows.")
+    rows = torch.empty(len(places), matrix.inputs, dtype=torch.float32)
+    kernel.hub_look_up(matrix, places.ctypes.data, len(places), rows.data_ptr())
+    return rows

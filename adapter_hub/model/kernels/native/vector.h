@@ -79,6 +79,7 @@ INLINE vec look_up(const float *code, ivec bits) {
 
 INLINE vec load(const float *p) { return *(const vec *)p; }
 INLINE void store(float *p, vec v) { *(vec *)p = v; }
+INLINE vec magnitude(vec v) { return (vec)((ivec)v & 0x7fffffff); }
 INLINE long least(long a, long b) { return a < b ? a : b; }
 INLINE long ceil_div(long a, long b) { return (a + b - 1) / b; }
 
