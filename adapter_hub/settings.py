@@ -1,6 +1,7 @@
 """Everything that `serve` can be told, and the limits that it cannot."""
 
 import ipaddress
+import os
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Literal
@@ -40,6 +41,10 @@ def default_data_dir() -> Path:
     return platformdirs.user_data_path("adapter-hub", appauthor=False)
 
 
+def default_cache_dir() -> Path:
+    return Path(os.environ.get("ADAPTER_HUB_CACHE_DIR") or platformdirs.user_cache_path("adapter-hub", appauthor=False))
+
+
 @dataclass(frozen=True)
 class Settings:
     bases: tuple[str, ...]
@@ -66,6 +71,9 @@ class Settings:
     prefix_cache: bool = True
     speculation: bool = True
     cuda_graphs: bool = True
+    cache: bool = True
+    cache_dir: Path = field(default_factory=default_cache_dir)
+    cache_size: int = 20 * GIB
 
     api_key: str | None = field(default=None, repr=False)
     admin_key: str | None = field(default=None, repr=False)

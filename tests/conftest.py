@@ -1,8 +1,10 @@
 """This process never imports Unsloth, so PEFT's values here are PEFT's own."""
 
+import atexit
 import functools
 import os
 import shutil
+import tempfile
 
 import pytest
 from hypothesis import HealthCheck, settings
@@ -13,6 +15,9 @@ if "PYTEST_XDIST_WORKER" in os.environ:  # OpenMP teams that compete for cores s
     os.environ.setdefault("OMP_NUM_THREADS", "1")
 if not shutil.which("nvidia-smi"):  # Triton reads this as it is imported, which transformers does
     os.environ["TRITON_INTERPRET"] = "1"
+if "PYTEST_XDIST_WORKER" not in os.environ:  # workers and hubs inherit it, so a base is prepared once in a run
+    os.environ["ADAPTER_HUB_CACHE_DIR"] = tempfile.mkdtemp(prefix="adapter-hub-tests-")
+    atexit.register(shutil.rmtree, os.environ["ADAPTER_HUB_CACHE_DIR"], ignore_errors=True)
 quiet_libraries()
 pytest.register_assert_rewrite("tests.support")
 settings.register_profile(

@@ -4,13 +4,19 @@ from typing import Annotated
 import typer
 
 from adapter_hub import __version__
-from adapter_hub.cli import adapters, bench, changes, chat, checks, evals, serve, storage, transfer, watch
+from adapter_hub.cli import adapters, bench, cache, changes, chat, checks, evals, serve, storage, transfer, watch
 from adapter_hub.doctor.command import doctor
 
 app = typer.Typer(no_args_is_help=True, add_completion=False, pretty_exceptions_enable=False)
 
 _COMMANDS: dict[str, dict[str, Callable[..., None]]] = {
-    "Run a hub": {"serve": serve.serve, "demo": serve.demo, "backup": storage.backup, "repair": storage.repair},
+    "Run a hub": {
+        "serve": serve.serve,
+        "demo": serve.demo,
+        "backup": storage.backup,
+        "repair": storage.repair,
+        "cache": cache.cache,
+    },
     "Manage a running hub": {
         "add": transfer.add,
         "list": adapters.list_adapters,

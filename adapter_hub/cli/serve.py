@@ -56,6 +56,9 @@ def serve(
     prefix_cache: Annotated[bool, _option("PREFIX_CACHE", "Reuse computed prompt prefixes.", _ENGINE)] = True,
     speculation: Annotated[bool, _option("SPECULATION", "Guess tokens from the prompt.", _ENGINE)] = True,
     cuda_graphs: Annotated[bool, _option("CUDA_GRAPHS", "Replay decode steps on a GPU.", _ENGINE)] = True,
+    cache: Annotated[bool, _option("CACHE", "Keep packed weights for later starts.", _MODEL)] = True,
+    cache_dir: Annotated[Path | None, _option("CACHE_DIR", "Default: the user's cache folder.", _MODEL)] = None,
+    cache_size: Annotated[int, _size("CACHE_SIZE", "That folder's limit.", _MODEL, "20GiB")] = Settings.cache_size,
     api_key: Annotated[str | None, _option("API_KEY", "Guards inference.", _ACCESS)] = None,
     admin_key: Annotated[str | None, _option("ADMIN_KEY", "Guards the catalog and the console.", _ACCESS)] = None,
     adapter_root: Annotated[list[Path] | None, _option("ADAPTER_ROOT", "Paths must lie in these.", _ACCESS)] = None,
@@ -94,6 +97,7 @@ def serve(
     """Load a base, and serve it and its adapters."""
     given = {name: value for name, value in locals().items() if name in Settings.__dataclass_fields__}
     given["data_dir"] = data_dir_or_default(data_dir)
+    given["cache_dir"] = (cache_dir or config.default_cache_dir()).expanduser().absolute()
     if ray_address and not replicas:
         raise typer.BadParameter("--ray-address needs --replicas.")
     settings = Settings(

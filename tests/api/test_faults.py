@@ -152,7 +152,8 @@ def test_when_the_device_or_its_thread_dies_requests_get_an_error_and_health_tur
 def test_while_the_base_loads_health_is_503_and_work_waits(base, tmp_path):
     with running_hub(base, tmp_path, loading=(loading := threading.Event())) as hub, ThreadPoolExecutor(1) as pool:
         early = pool.submit(hub.chat)
-        assert (hub.get("/health").status_code, hub.get("/health").json()) == (503, {"status": "loading"})
+        health = hub.get("/health")
+        assert (health.status_code, health.json()["status"]) == (503, "loading")
         loading.set()
         assert early.result()["model"] == "tiny-qwen3"
 
