@@ -9,6 +9,7 @@ import torch
 
 from adapter_hub.core.steps import Runner
 from adapter_hub.errors import HubError, StartupError
+from adapter_hub.folders.gguf.names import is_gguf
 from adapter_hub.model.device import is_out_of_memory
 from adapter_hub.model.kernels.native.kernel import KernelUnavailable, instruction_set, load_kernel
 from adapter_hub.model.kernels.triton.support import TRITON, why_not_triton
@@ -77,14 +78,15 @@ def _choose_dtype(settings: Settings, device: torch.device, kernel: str | None) 
 
 def plan_load(settings: Settings, name: str) -> tuple[LoadPlan, str | None]:
     """How to load the base, and the kernel to try first."""
-    loader = choose_loader(settings.loader)
+    loader = "gguf" if is_gguf(name) else choose_loader(settings.loader)
     if loader == "unsloth":
         with stage("Importing Unsloth"):
             import_unsloth()
     device = _choose_device(settings.device)
     kernel = _choose_kernel(settings, device)
     dtype = _choose_dtype(settings, device, kernel)
-    return LoadPlan(name, loader, device, dtype, settings.quant, settings.max_seq), kernel
+    native = kernel not in (None, TRITON)
+    return LoadPlan(name, loader, device, dtype, settings.quant, settings.max_seq, cpu_kernel=native), kernel
 
 
 @contextmanager

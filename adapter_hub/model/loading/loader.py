@@ -5,12 +5,13 @@ import io
 import os
 import shutil
 import tempfile
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 import torch
 
 from adapter_hub.errors import StartupError
+from adapter_hub.folders.gguf.names import is_gguf
 from adapter_hub.model.device import free_memory
 from adapter_hub.model.loading.chatter import muffled
 from adapter_hub.model.loading.download import download_weights
@@ -29,6 +30,7 @@ class LoadPlan:
     quant: str
     max_seq: int | None = None
     narrow: bool = False  # matrices stay in their stored 16 bits, and the model runs only `in_float32`
+    cpu_kernel: bool = False  # the native kernel will be tried, so a GGUF file's blocks can stay packed
 
 
 def import_unsloth() -> Any:
@@ -97,6 +99,8 @@ def load_with_transformers(plan: LoadPlan, quantize: bool, labels: int | None = 
     """With `labels`, as a classifier with an untrained head."""
     from transformers import AutoConfig, AutoModelForSequenceClassification, BitsAndBytesConfig
 
+    if is_gguf(plan.name):
+        return load_base(replace(plan, loader="transformers"))[0]
     options: dict[str, Any] = {"num_labels": labels} if labels else {}
     if quantize:  # as Unsloth quantizes, so that both loaders hold the same weights
         options["quantization_config"] = BitsAndBytesConfig(
@@ -113,6 +117,11 @@ def load_with_transformers(plan: LoadPlan, quantize: bool, labels: int | None = 
 
 def load_base(plan: LoadPlan) -> tuple[Any, str]:
     """Returns the model, and its quantization: `nf4`, `none`, or the checkpoint's own method."""
+    if is_gguf(plan.name):
+        from adapter_hub.model.loading.gguf.model import load_gguf
+
+        with stage("Loading the weights"):
+            return load_gguf(plan)
     if plan.loader == "unsloth":
         import_unsloth()
     from transformers import AutoConfig
