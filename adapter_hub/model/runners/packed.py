@@ -126,7 +126,7 @@ class PackedRunner:
         logits = shared.new_full((len(hidden), vocab), -torch.inf)  # no row can choose another's added tokens
         for rows, head in own:
             part = head(hidden[rows], lambda _: shared[rows]) if head else shared[rows]  # noqa: B023
-            logits[rows, : part.shape[1]] = self._finish(part)
+            logits[rows, : part.shape[1]] = part if head and head.classifies else self._finish(part)
         return logits
 
     def _finish(self, logits: Tensor) -> Tensor:
