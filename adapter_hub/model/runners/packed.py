@@ -51,11 +51,13 @@ class PackedRunner:
     def __init__(self, decoder: Decoder, sampler: Sampler, table: Tensor, info: BaseInfo, capacity: Capacity) -> None:
         self.decoder, self.sampler, self.info, self.capacity = decoder, sampler, info, capacity
         self._table, self._device = table, table.device
+        # The table may be narrower than the arithmetic, where that loses nothing. Adapters' tables are not.
+        self._like = table.new_empty((), dtype=getattr(torch, info.dtype)).expand(table.shape)
         self._embeddings: dict[str | None, Embedding] = {}
         self._heads: dict[str | None, Head] = {}
 
     def footprint(self, manifest: Manifest) -> int:
-        return footprint(manifest, self.info, self.decoder.storage.itemsize, self._table.dtype.itemsize)
+        return footprint(manifest, self.info, self.decoder.storage.itemsize, self._like.dtype.itemsize)
 
     def stage(self, data: AdapterData) -> Staged:
         return self.stage_weights(read_adapter(data, self.info))
@@ -68,10 +70,10 @@ class PackedRunner:
         with on_device(self._device):
             size = self.decoder.install(digest, staged.projections)
             if staged.embedding:
-                self._embeddings[digest] = Embedding(staged.embedding, self._table, lambda: self._table)
+                self._embeddings[digest] = Embedding(staged.embedding, self._like, lambda: self._table)
                 size += self._embeddings[digest].size
             if staged.head:
-                self._heads[digest] = Head(staged.head, self._table, self.decoder.head_weight)
+                self._heads[digest] = Head(staged.head, self._like, self.decoder.head_weight)
                 size += self._heads[digest].size
             return size
 
@@ -105,11 +107,14 @@ class PackedRunner:
                 hidden = hidden[upload(places, self._device)]
             return self.sampler.outcomes(chunks, rows, lambda part: self._logits(hidden[part], rows[part]))
 
+    def _look_up(self, ids: Tensor) -> Tensor:
+        return self._table.index_select(0, ids).to(self._like.dtype)
+
     def _embed(self, batch: Batch) -> Tensor:
         ids = upload(batch.tokens, self._device)
         if self._embeddings.keys().isdisjoint(span.digest for span in batch.spans):
-            return self._table.index_select(0, ids)
-        plain = self._table.__getitem__
+            return self._look_up(ids)
+        plain = self._look_up
         parts = [
             self._embeddings[digest](ids[rows], plain) if digest in self._embeddings else plain(ids[rows])
             for digest, rows in batch.spans
