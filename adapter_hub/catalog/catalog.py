@@ -1,22 +1,26 @@
 """Changing the catalog. Each change is one transaction."""
 
 import time
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Container, Sequence
+from contextlib import ExitStack
 from pathlib import Path
 from sqlite3 import Connection
 from typing import Any
 
 import msgspec
 
+from adapter_hub.catalog import pruning
+from adapter_hub.catalog.aliases import Target, aliases_of, save_alias, spell, targets_of
 from adapter_hub.catalog.contents import add_content, drop_unused_contents
 from adapter_hub.catalog.descriptions import AliasRecord
 from adapter_hub.catalog.expectations import NOTHING, Expectation, version_digest
 from adapter_hub.catalog.folder import DataFolder
 from adapter_hub.catalog.history import Move, current_of, make_current, rollback_target
 from adapter_hub.catalog.names import BASE, check_alias
-from adapter_hub.catalog.records import Records, decode_settings, find_adapter, spell_target
+from adapter_hub.catalog.records import Records, decode_settings, find_adapter
+from adapter_hub.catalog.traffic import TrafficStore
 from adapter_hub.core.models import Report
-from adapter_hub.errors import ClientLeft, Conflict, NotFound
+from adapter_hub.errors import BadRequest, ClientLeft, Conflict, NotFound
 from adapter_hub.folders.files import WEIGHTS
 from adapter_hub.folders.intake import Staged
 
@@ -44,14 +48,25 @@ def _find_checked(db: Connection, reference: str, expect: Expectation) -> tuple[
 
 
 def _target_of(db: Connection, alias: str) -> str | None:
-    row = db.execute("SELECT name, version FROM aliases WHERE alias = ?", (alias,)).fetchone()
-    return row and spell_target(*row)
+    return spell(targets_of(db, alias))
+
+
+def _check_unshared(db: Connection, name: str) -> None:
+    """An adapter's aliases go with it, unless they serve other models too."""
+    for alias, targets in aliases_of(db, name).items():
+        if any(target.name != name for target in targets):
+            raise Conflict(f"{name} has a share of the alias {alias} ({spell(targets)}). Move that alias first.")
 
 
 class Catalog(DataFolder):
     def __init__(self, data_dir: Path) -> None:
         super().__init__(data_dir)
         self.records = Records(self.database)
+
+    def _open(self, opened: ExitStack) -> None:
+        super()._open(opened)
+        self.traffic = TrafficStore(self.database)
+        opened.callback(self.traffic.log.close)
 
     def register(
         self,
@@ -128,19 +143,53 @@ class Catalog(DataFolder):
             move = make_current(db, find_adapter(db, reference)[0], None, "unload")
             return version_digest(db, move.name, move.previous)
 
+    def prune(self, name: str, keep: int, in_use: Container[str]) -> tuple[list[int], list[str]]:
+        """Returns the versions that it removed, and the digests that nothing refers to any more."""
+        with self.database.read() as db:
+            if not pruning.removable(db, name, keep, in_use):
+                return [], []
+        with self.change() as db:
+            return pruning.prune(db, name, keep, in_use), drop_unused_contents(db)
+
+    def discard(self, reference: str) -> list[str]:
+        """Deletes a name. One that has aliases is unloaded, and keeps its newest version and those that they name."""
+        with self.change() as db:
+            name, _ = find_adapter(db, reference)
+            if aliases_of(db, name):
+                make_current(db, name, None, "unload")
+                pruning.prune(db, name, 1, ())
+            else:
+                db.execute("DELETE FROM adapters WHERE name = ?", (name,))
+            return drop_unused_contents(db)
+
     def set_alias(self, alias: str, target: str | None, expect: Expectation = NOTHING) -> AliasRecord:
         """A target of None is the base."""
+        return self.split_alias(alias, [(target, 1)], expect)
+
+    def split_alias(
+        self, alias: str, weights: Sequence[tuple[str | None, float]], expect: Expectation = NOTHING
+    ) -> AliasRecord:
         check_alias(alias)
         with self.change() as db:
             if db.execute("SELECT 1 FROM adapters WHERE name = ?", (alias,)).fetchone():
                 raise Conflict(f"{alias} is an adapter's name. Choose another alias.", "alias")
-            name, version = (None, None) if target is None else find_adapter(db, target)
-            if "@" in alias and alias.partition("@")[0] != name:
-                raise Conflict(f"{alias} would point at {name or BASE}. Use a plain alias for that.", "alias")
+            targets: dict[str, Target] = {}
+            for reference, weight in weights:
+                name, version = (None, None) if reference is None else find_adapter(db, reference)
+                if "@" in alias and alias.partition("@")[0] != name:
+                    raise Conflict(f"{alias} would point at {name or BASE}. Use a plain alias for that.", "alias")
+                if str(target := Target(name, version, weight)) in targets:
+                    raise BadRequest(f"Two of the targets are {target}. Give it once.", "targets")
+                if weight and len(weights) > 1 and name and not (version or current_of(db, name)):
+                    raise Conflict(f"{name} has no current version, so its share would fail. Give {name}@N.", "targets")
+                targets[str(target)] = target
             expect.check_alias(alias, previous := _target_of(db, alias))
+            if len(targets) > 1:
+                expect.allow_only("target")
             expect.check_version(db, name, version or current_of(db, name))
-            db.execute("INSERT OR REPLACE INTO aliases VALUES (?, ?, ?)", (alias, name, version))
-            return AliasRecord(alias, spell_target(name, version), previous)
+            save_alias(db, alias, list(targets.values()))
+            shares = {spelled: target.weight for spelled, target in targets.items()}
+            return AliasRecord(alias, _target_of(db, alias) or "", previous, shares)
 
     def remove_alias(self, alias: str, expect: Expectation = NOTHING) -> None:
         expect.allow_only("target")
@@ -158,9 +207,10 @@ class Catalog(DataFolder):
                 raise Conflict(f"{reference} is an alias of {name}. Remove the alias, or delete {name} by name.")
             count = db.execute("SELECT count(*) FROM versions WHERE name = ?", (name,)).fetchone()[0]
             if version is None or count == 1:
+                _check_unshared(db, name)
                 db.execute("DELETE FROM adapters WHERE name = ?", (name,))
             else:
-                aliases = db.execute("SELECT alias FROM aliases WHERE name = ? AND version = ?", (name, version))
+                aliases = db.execute("SELECT alias FROM alias_targets WHERE name = ? AND version = ?", (name, version))
                 uses = [f"the alias {row[0]}" for row in aliases] + ["current"] * (version == current_of(db, name))
                 if uses:
                     raise Conflict(f"{name}@{version} is {' and '.join(uses)}. Move that to another version first.")

@@ -3,10 +3,12 @@
 from collections.abc import Callable
 from dataclasses import dataclass
 from sqlite3 import Connection, Row
+from typing import Any
 
 import msgspec
 from msgspec import UNSET, Struct, UnsetType
 
+from adapter_hub.catalog.aliases import Weights, aliases_of, splits_in
 from adapter_hub.catalog.history import rollback_target
 from adapter_hub.catalog.names import BASE
 from adapter_hub.catalog.records import decode_settings, find_adapter
@@ -46,6 +48,7 @@ class AdapterRecord(Struct, kw_only=True):
     versions: list[VersionRecord]
     version_count: int
     aliases: dict[str, int | None]
+    splits: dict[str, Weights] = {}  # the aliases that send it a share of their requests
     base: str | None = None
     resident: bool = False
     # Only in the record of a single adapter:
@@ -56,6 +59,8 @@ class AdapterRecord(Struct, kw_only=True):
     # Only in the reply to a change:
     previous: int | UnsetType | None = UNSET
     added: list[int] | UnsetType = UNSET
+    removed: list[int] | UnsetType = UNSET  # by `keep_versions`
+    best: dict[str, Any] | UnsetType = UNSET  # the evidence, where a run chose the version
 
 
 class BaseRecord(Struct, kw_only=True):
@@ -70,6 +75,7 @@ class AliasRecord(Struct):
     alias: str
     target: str
     previous: str | None
+    targets: Weights = {}
 
 
 @dataclass(frozen=True)
@@ -108,11 +114,12 @@ class Describer:
         self, row: Row, chosen: int | None, page: Page, *, with_used: bool, with_reports: bool
     ) -> AdapterRecord:
         name, current = row["name"], row["current"]
-        aliases = dict(self.db.execute("SELECT alias, version FROM aliases WHERE name = ? ORDER BY 1", (name,)))
+        aliases = aliases_of(self.db, name)
+        aliased = {target.version for targets in aliases.values() for target in targets if target.name == name}
         sql = f"{_VERSIONS} ORDER BY version DESC LIMIT ? OFFSET ?"
         rows = {found["version"]: found for found in self.db.execute(sql, (name, page.limit, page.offset))}
         if with_used:
-            for number in {chosen, current, *aliases.values()} - {None, *rows}:
+            for number in {chosen, current, *aliased} - {None, *rows}:
                 rows[number] = self._row(name, number)
         shown = self._version(self._row(name, chosen or current), with_reports)
         record = AdapterRecord(
@@ -123,7 +130,8 @@ class Describer:
             created_at=row["created_at"],
             versions=[self._version(rows[number], with_reports) for number in sorted(rows)],
             version_count=self._count("versions", name),
-            aliases=aliases,
+            aliases={alias: targets[0].version for alias, targets in aliases.items() if len(targets) == 1},
+            splits=splits_in(aliases),
             base=shown.base,
             resident=shown.resident,
         )

@@ -17,8 +17,12 @@ JSON_COLUMNS = {
     "base_settings": ("settings",),
     "responses": ("body", "items"),
     "datasets": ("examples",),
-    "eval_runs": ("plan",),
+    "aliases": ("split",),
+    "eval_runs": ("plan", "scoring"),
     "eval_results": ("result",),
+    "eval_scores": ("scores",),
+    "traffic_prompts": ("prompt",),
+    "traffic": ("reply",),
 }
 OLDER = (
     f"{DATABASE} is older than the stored files, or belongs to another folder: {JOURNAL} has changes that it lacks. "
@@ -55,8 +59,9 @@ def _damage(db: sqlite3.Connection) -> str | None:
     if orphan := db.execute("PRAGMA foreign_key_check").fetchone():
         return f"a row of {orphan[0]} refers to a missing row of {orphan[2]}"
     for table, columns in JSON_COLUMNS.items():
-        zeroed = " OR ".join(f"instr(CAST({column} AS BLOB), x'00')" for column in columns)
-        if db.execute(f"SELECT 1 FROM {table} WHERE {zeroed}").fetchone():
+        present = {column["name"] for column in db.execute(f"PRAGMA table_info({table})")}  # in an older format
+        zeroed = " OR ".join(f"instr(CAST({column} AS BLOB), x'00')" for column in columns if column in present)
+        if zeroed and db.execute(f"SELECT 1 FROM {table} WHERE {zeroed}").fetchone():
             return f"part of a row of {table} is zeroed"
     if db.execute("SELECT 1 FROM adapters WHERE created_at = 0").fetchone():  # its end, just after the JSON
         return "part of a row of adapters is zeroed"

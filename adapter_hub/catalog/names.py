@@ -5,9 +5,10 @@ import re
 from collections.abc import Iterable
 from sqlite3 import Connection
 
+from adapter_hub.catalog.aliases import BASE as BASE
+from adapter_hub.catalog.aliases import spell, target_for, targets_of
 from adapter_hub.errors import BadRequest, Conflict, ModelNotFound
 
-BASE = "base"
 ACTIONS = ("promote", "rollback", "export")  # they follow a name in a URL
 _SEGMENT = r"[A-Za-z0-9][A-Za-z0-9._:+-]*"
 _NAME = re.compile(rf"{_SEGMENT}(/{_SEGMENT})*")
@@ -56,10 +57,17 @@ def _find_version(db: Connection, name: str, tag: str) -> int:
     raise ModelNotFound(f"{name} has no version {tag[:80]!r}. Its {which} are: {', '.join(newest[::-1])}.", "model")
 
 
-def look_up(db: Connection, reference: str) -> tuple[str | None, int | None] | None:
-    """A reference's adapter (None for the base) and version (None for the current one), if it has any."""
-    if alias := db.execute("SELECT name, version FROM aliases WHERE alias = ?", (reference,)).fetchone():
-        return alias["name"], alias["version"]
+def look_up(db: Connection, reference: str, user: str | None = None) -> tuple[str | None, int | None] | None:
+    """A reference's adapter (None for the base) and version (None for the current one), if it has any.
+
+    A split alias stands for one version only to a `user`.
+    """
+    if len(targets := targets_of(db, reference)) > 1:
+        if user is None:
+            raise Conflict(f"{reference} is an alias that splits its requests ({spell(targets)}). Name one target.")
+        return target_for(reference, user, targets)[:2]
+    if targets:
+        return targets[0][:2]
     name, at, tag = reference.partition("@")
     if db.execute("SELECT 1 FROM adapters WHERE name = ?", (name,)).fetchone():
         return name, _find_version(db, name, tag) if at else None

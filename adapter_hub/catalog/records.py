@@ -7,6 +7,7 @@ from typing import Any
 
 import msgspec
 
+from adapter_hub.catalog.aliases import Target, Weights, every_alias, heaviest, spell, splits_in, targets_of
 from adapter_hub.catalog.database import Database
 from adapter_hub.catalog.names import BASE, look_up, not_found
 from adapter_hub.core.models import ModelSettings
@@ -41,10 +42,6 @@ def _versions(db: Connection, condition: str, *values: Any) -> list[Version]:
     return [Version(*row[:-1], decode_settings(row["settings"])) for row in rows]  # type: ignore[call-arg]
 
 
-def spell_target(name: str | None, version: int | None) -> str:
-    return (name or BASE) + (f"@{version}" if version else "")
-
-
 def known_names(db: Connection) -> list[str]:
     return [row[0] for row in db.execute("SELECT name FROM adapters UNION SELECT alias FROM aliases")] + [BASE]
 
@@ -65,10 +62,10 @@ class Records:
         self._database = database
         self.layout = lru_cache(maxsize=256)(self._read_layout)
 
-    def resolve(self, reference: str) -> tuple[Version, dict[str, str]] | str | None:
+    def resolve(self, reference: str, user: str | None = None) -> tuple[Version, dict[str, str]] | str | None:
         """A version with its files, BASE for an alias of the base, or None for an unknown name."""
         with self._database.read(brief=True) as db:
-            if (found := look_up(db, reference)) is None:
+            if (found := look_up(db, reference, user)) is None:
                 return None
             name, number = found
             if name is None:
@@ -82,6 +79,10 @@ class Records:
             blobs = dict(db.execute("SELECT name, blob FROM files WHERE digest = ?", (versions[0].digest,)))
             return versions[0], blobs
 
+    def resolve_for(self, reference: str, user: str) -> tuple[tuple[Version, dict[str, str]] | str | None, bool]:
+        """As `resolve`, and whether the user mattered."""
+        return self.resolve(reference, user), len(self.targets(reference)) > 1
+
     def adapter(self, reference: str) -> tuple[Version, dict[str, str]]:
         """As `resolve`, where nothing but an adapter will do."""
         if not isinstance(found := self.resolve(reference), tuple):
@@ -89,9 +90,12 @@ class Records:
         return found
 
     def find(self, reference: str) -> Version | str | None:
-        """As `resolve`, but None for anything that cannot be served."""
+        """As `resolve`, but None for anything that cannot be served. A split alias is its heaviest target."""
+        targets = self.targets(reference)
+        if len(targets) > 1 and not heaviest(targets).name:
+            return BASE
         try:
-            found = self.resolve(reference)
+            found = self.resolve(str(heaviest(targets)) if len(targets) > 1 else reference)
         except ModelNotFound:
             return None
         return found[0] if isinstance(found, tuple) else found
@@ -121,8 +125,16 @@ class Records:
         return bool(self._database.query("SELECT 1 FROM versions WHERE digest = ? AND name = ?", digest, name))
 
     def aliases(self) -> dict[str, str]:
-        rows = self._database.query("SELECT * FROM aliases ORDER BY alias")
-        return {alias: spell_target(name, version) for alias, name, version in rows}
+        with self._database.read() as db:
+            return {alias: spell(targets) or "" for alias, targets in every_alias(db).items()}
+
+    def splits(self) -> dict[str, Weights]:
+        with self._database.read() as db:
+            return splits_in(every_alias(db))
+
+    def targets(self, alias: str) -> list[Target]:
+        with self._database.read(brief=True) as db:
+            return targets_of(db, alias)
 
     def has_content(self, digest: str) -> bool:
         return bool(self._database.query("SELECT 1 FROM contents WHERE digest = ?", digest))

@@ -19,6 +19,7 @@ from adapter_hub.folders.fit import layout_of
 from adapter_hub.folders.intake import digest_of
 
 _KEPT_BY_CATALOG_ALONE = ("responses", "datasets", "eval_runs", "eval_results")
+_SINCE_FORMAT_3 = ("eval_scores", "traffic_prompts", "traffic")  # kept by the catalog alone too
 _LAST_ROWID = 2**63 - 1
 _MENDS = (  # what to say, of which names, and what to do to each
     (
@@ -38,8 +39,8 @@ _MENDS = (  # what to say, of which names, and what to do to each
     ),
     (
         "The alias {} is lost with its target.",
-        "SELECT alias FROM aliases WHERE name IS NOT NULL AND NOT EXISTS ("
-        "SELECT 1 FROM versions WHERE name = aliases.name AND version = coalesce(aliases.version, version))",
+        "SELECT DISTINCT alias FROM alias_targets AS target WHERE name IS NOT NULL AND NOT EXISTS ("
+        "SELECT 1 FROM versions WHERE name = target.name AND version = coalesce(target.version, version))",
         "DELETE FROM aliases WHERE alias = ?",
     ),
 )
@@ -61,7 +62,8 @@ def rebuild(old: Path, journal: Journal, store: Store, new: Path) -> Salvage:
         # Where the two disagree, the newer wins. A whole journal also knows what was deleted.
         journal_leads = reached is not None and (reached == known or reached.is_ahead_of(known))
         copied = () if journal_leads and replay.is_whole else KEYS
-        if partial := [table for table in (*copied, *_KEPT_BY_CATALOG_ALONE) if not _copy(source, db, table)]:
+        tables = (*copied, *_KEPT_BY_CATALOG_ALONE, *(() if _is_older_format(source) else _SINCE_FORMAT_3))
+        if partial := [table for table in tables if not _copy(source, db, table)]:
             salvage.losses.append(f"Rows of these tables may be lost: {', '.join(partial)}.")
         for (table, _), row in replay.rows.items():
             _insert(db, table, row, replace=journal_leads)
@@ -81,6 +83,12 @@ def _position(source: sqlite3.Connection) -> Position | None:
     with suppress(sqlite3.Error):
         return position_of(source)
     return None
+
+
+def _is_older_format(source: sqlite3.Connection) -> bool:
+    with suppress(sqlite3.Error):
+        return 0 < source.execute("PRAGMA user_version").fetchone()[0] < 3
+    return False
 
 
 def _copy(source: sqlite3.Connection, db: sqlite3.Connection, table: str) -> bool:

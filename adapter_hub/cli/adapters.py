@@ -35,7 +35,7 @@ def list_adapters(url: Url = DEFAULT_URL, key: Key = None, as_json: AsJson = Fal
         state = "for another base" if not adapter["base"] else "on the device" if adapter["resident"] else "on disk"
         state += ", pinned" * adapter["settings"]["pinned"]
         brief = (adapter["current"] or "none", len(adapter["versions"]), (adapter["digest"] or "")[:12])
-        rows.append((adapter["name"], *brief, state, ", ".join(adapter["aliases"])))
+        rows.append((adapter["name"], *brief, state, ", ".join([*adapter["aliases"], *adapter["splits"]])))
     print_table(("name", "current", "versions", "digest", "state", "aliases"), rows)
 
 
@@ -76,6 +76,10 @@ def show(
         number = version["version"]
         marks = ["current"] * (number == record["current"])
         marks += [alias for alias, target in record["aliases"].items() if (target or record["current"]) == number]
+        spellings = {f"{record['name']}@{number}", record["name"] * (number == record["current"])}
+        for alias, weights in record.get("splits", {}).items():
+            if share := sum(weights.get(spelling, 0) for spelling in spellings):
+                marks.append(f"{share / sum(weights.values()):.0%} of {alias}")
         sized = (version["digest"][:12], mebibytes(version["size"]), when(version["created_at"]))
         rows.append((number, version["step"], *sized, ", ".join(marks)))
     out.print()

@@ -1,13 +1,30 @@
 """Commands that change what a running hub serves."""
 
+import math
 from typing import Annotated
 from urllib.parse import quote
 
 import typer
 
 from adapter_hub.cli.adapters import chosen_settings
-from adapter_hub.cli.options import DEFAULT_URL, AsJson, Expect, Key, Name, Url, connect, guard, parse_settings
+from adapter_hub.cli.options import (
+    DEFAULT_URL,
+    AsJson,
+    Expect,
+    Key,
+    Name,
+    Url,
+    connect,
+    guard,
+    parse_settings,
+    split_pair,
+)
 from adapter_hub.cli.output import Json, out, print_facts, print_json, print_table, what_is_current
+
+
+def _print_removed(record: Json) -> None:
+    if removed := record.get("removed"):
+        out.print(f"keep_versions removed {', '.join(f'@{version}' for version in removed)}.")
 
 
 def set_settings(
@@ -27,6 +44,8 @@ def set_settings(
     body = parse_settings(settings) | guard(expect) | ({"reset": True} if reset else {})
     record = connect(url, key).adapter("PATCH", name, body=body)
     print_json(record) if as_json else print_facts(chosen_settings(record) or {"settings": "all default"})
+    if not as_json:
+        _print_removed(record)
 
 
 def remove(name: Name, expect: Expect = None, url: Url = DEFAULT_URL, key: Key = None, as_json: AsJson = False) -> None:
@@ -35,9 +54,25 @@ def remove(name: Name, expect: Expect = None, url: Url = DEFAULT_URL, key: Key =
     print_json({"deleted": name}) if as_json else out.print(f"Deleted {name}.")
 
 
+def _targets(given: list[str]) -> Json:
+    words = " ".join(given).split()  # as the listing spells a split
+    if len(words) == 1 and "=" not in words[0]:
+        return {"target": words[0]}
+    try:
+        weights = {name: float(weight) for name, weight in (split_pair(word, "TARGET=WEIGHT") for word in words)}
+    except ValueError:
+        weights = {}
+    if len(weights) < len(words) or not all(map(math.isfinite, weights.values())):
+        raise typer.BadParameter("Give each target once, with a number, as in: bfm@2=9 bfm@3=1")
+    return {"targets": weights}
+
+
 def alias(
     alias: Annotated[str | None, typer.Argument(help="Such as local or bfm@prod. Leave out to list all.")] = None,
-    target: Annotated[str | None, typer.Argument(help="NAME follows the current version; NAME@2 stays.")] = None,
+    target: Annotated[
+        list[str] | None,
+        typer.Argument(help="NAME follows the current version; NAME@2 stays; NAME@2=9 NAME@3=1 splits by weight."),
+    ] = None,
     remove: Annotated[bool, typer.Option("--remove", help="Remove the alias.")] = False,
     expect: Expect = None,
     url: Url = DEFAULT_URL,
@@ -49,7 +84,7 @@ def alias(
     if bool(alias) != bool(target or remove) or (target and remove) or (expect and not alias):
         raise typer.BadParameter("Give ALIAS and TARGET, or ALIAS and --remove, or nothing.")
     if alias:
-        body = {"target": target} | guard(expect)
+        body = (_targets(target) if target else {}) | guard(expect)
         moved = client.call("DELETE" if remove else "PUT", f"/admin/aliases/{quote(alias)}", body)
         if moved and not as_json and moved.get("previous") not in (None, moved["target"]):
             out.print(f"{alias} points at {moved['target']}, in place of {moved['previous']}.")

@@ -9,6 +9,7 @@ from typing import Any, TypeVar
 
 from msgspec.structs import replace
 
+from adapter_hub.catalog.aliases import Weights
 from adapter_hub.catalog.descriptions import AdapterRecord, AliasRecord, BaseRecord, Page
 from adapter_hub.catalog.expectations import NOTHING, Expectation
 from adapter_hub.catalog.faults import storage_errors
@@ -38,6 +39,7 @@ class Admin:
         self._hub, self._models = hub, hub.models
         self._catalog, self._records = hub.catalog, hub.catalog.records
         self.listing, self.pins = Listing(hub), Pins(hub)
+        self._catalog.traffic.log.start()
 
     @asynccontextmanager
     async def workspace(self) -> AsyncIterator[Path]:
@@ -79,6 +81,8 @@ class Admin:
         finally:
             await self._settle(staged)
         await self.pins.refresh()
+        if "record_days" in changes:
+            await asyncio.to_thread(self._catalog.traffic.keep_for, name, settings.record_days)
         record = replace(await self._after(done, f"{name}@{done.version}"), added=done.added)
         if record.report:  # a known version keeps its first report, which says nothing of this source
             record.report.warnings = list(dict.fromkeys(record.report.warnings + proven[-1][1].warnings))
@@ -111,7 +115,22 @@ class Admin:
 
     async def _after(self, move: Move, reference: str) -> AdapterRecord:
         """Says what this change did, even if another has followed it."""
-        return replace(await self.listing.adapter(reference), previous=move.previous, current=move.current)
+        record = await self._pruned(await self.listing.adapter(reference))
+        return replace(record, previous=move.previous, current=move.current)
+
+    async def _pruned(self, record: AdapterRecord) -> AdapterRecord:
+        """Applies `keep_versions`. A version that is in use now goes at a later change."""
+        if not (keep := record.settings.keep_versions) or record.version_count <= keep:
+            return record
+        in_use = self._models.in_use() | {record.digest}
+        removed, unused = await asyncio.to_thread(self._catalog.prune, record.name, keep, in_use)
+        for digest in unused:
+            self._models.forget(digest)
+        versions = [one for one in record.versions if one.version not in removed]
+        count, before = record.version_count - len(removed), record.rollback_to
+        if before in removed:
+            before = (await self.listing.adapter(record.name, Page(1))).rollback_to
+        return replace(record, versions=versions, version_count=count, removed=removed, rollback_to=before)
 
     async def change_settings(
         self, reference: str, changes: dict[str, Any], expect: Expectation = NOTHING, reset: bool = False
@@ -121,6 +140,8 @@ class Admin:
         record = await self.listing.model(reference)
         settings = record.settings.changed(changes)
         if base := self._models.base_called(reference):
+            if settings.keep_versions:
+                raise BadRequest("The base has no versions. Set keep_versions on an adapter.", "keep_versions")
             await self._models.text_of(base, {}, settings)
             await self._change(self._catalog.change_base_settings, base.backend.info.name, changes, expect)
         else:
@@ -129,15 +150,25 @@ class Admin:
                 _, blobs = await asyncio.to_thread(self._records.adapter, f"{record.name}@{newest.version}")
                 await self._models.text_of(base, blobs, settings)
             await self._change(self._catalog.change_settings, reference, changes, expect)
-        return await self.listing.model(reference)
+        if settings.record_days != record.settings.record_days:
+            name = record.base if isinstance(record, BaseRecord) else record.name
+            await asyncio.to_thread(self._catalog.traffic.keep_for, name, settings.record_days)
+        record = await self.listing.model(reference)
+        return record if isinstance(record, BaseRecord) else await self._pruned(record)
 
-    async def set_alias(self, alias: str, target: str, expect: Expectation = NOTHING) -> AliasRecord:
+    async def set_alias(self, alias: str, target: str | Weights, expect: Expectation = NOTHING) -> AliasRecord:
+        """Several targets share the alias's requests by their weights."""
         if self._models.base_called(alias):
             raise Conflict(f"{alias} is the base's name. Choose another alias.", "alias")
-        base = self._models.base_called(target)
-        if base and base is not self._hub.bases[0]:
-            raise BadRequest("An alias can point at an adapter, or at the first --base.", "target")
-        return await asyncio.to_thread(self._catalog.set_alias, alias, None if base else target, expect)
+        weights: list[tuple[str | None, float]] = []
+        for reference, weight in ({target: 1.0} if isinstance(target, str) else target).items():
+            base = self._models.base_called(reference)
+            if base and base is not self._hub.bases[0]:
+                raise BadRequest("An alias can point at an adapter, or at the first --base.", "target")
+            weights.append((None if base else reference, weight))
+        if not any(weight for _, weight in weights):
+            raise BadRequest("No target has a weight above 0. Give at least one a share.", "targets")
+        return await asyncio.to_thread(self._catalog.split_alias, alias, weights, expect)
 
     async def remove_alias(self, alias: str, expect: Expectation = NOTHING) -> None:
         await asyncio.to_thread(self._catalog.remove_alias, alias, expect)
@@ -149,7 +180,10 @@ class Admin:
             self._models.forget(digest)
 
     async def unload(self, reference: str) -> None:
-        if digest := await self._change(self._catalog.unload, reference):
+        if self._hub.settings.delete_on_unload:
+            for unused in await self._change(self._catalog.discard, reference):
+                self._models.forget(unused)
+        elif digest := await self._change(self._catalog.unload, reference):
             self._models.forget(digest)
 
     async def _change(self, operation: Callable[..., T], *arguments: Any) -> T:

@@ -4,6 +4,7 @@ import asyncio
 from collections.abc import Callable
 from typing import TypeVar
 
+from adapter_hub.catalog.aliases import Weights
 from adapter_hub.catalog.descriptions import AdapterRecord, BaseRecord, Describer, Page
 from adapter_hub.core.adapters import BaseInfo
 from adapter_hub.core.models import Report
@@ -48,6 +49,9 @@ class Listing:
 
     async def aliases(self) -> dict[str, str]:
         return await asyncio.to_thread(self._catalog.records.aliases)
+
+    async def splits(self) -> dict[str, Weights]:
+        return await asyncio.to_thread(self._catalog.records.splits)
 
     async def _read(self, describe: Callable[[Describer], T]) -> T:
         resident = {digest for base in self._hub.bases for digest in base.backend.stats().resident}

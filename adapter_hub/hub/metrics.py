@@ -10,6 +10,7 @@ from prometheus_client.core import CounterMetricFamily, GaugeMetricFamily, Metri
 from adapter_hub.core.jobs import COUNTERS
 from adapter_hub.hub.models import Base, Model
 from adapter_hub.hub.reply import Reply
+from adapter_hub.hub.version_metrics import VersionMetrics
 
 MAX_LABELS = 100
 _SECONDS = (0.01, 0.025, 0.05, 0.1, 0.25, 0.5, 1, 2.5, 5, 10, 30, 60, 120, 600)
@@ -53,7 +54,9 @@ class Metrics:
             )
         )
         ProcessCollector(registry=registry)
+        self.versions = VersionMetrics()
         registry.register(self)
+        registry.register(self.versions)
 
     def record(self, replies: list[Reply], outcome: str) -> None:
         counted = (reply for reply in replies if reply.plan.is_counted)
@@ -61,6 +64,8 @@ class Metrics:
             own = list(group)
             self._requests.labels(label, outcome).inc(len(own))
             for reply in own:
+                if not reply.plan.job.background:
+                    self.versions.record(reply, outcome)
                 if reply.tokens or reply.finish:
                     self._record_work(label, reply)
 

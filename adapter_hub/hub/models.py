@@ -2,6 +2,7 @@
 
 import asyncio
 import dataclasses
+import secrets
 import threading
 import time
 import weakref
@@ -52,6 +53,8 @@ class Model:
     writes: int
     adapter: StoredAdapter | None = None
     version: Version | None = None
+    asked: str | None = None  # the reference that it was resolved from
+    is_split: bool = False  # that is an alias with several targets, so the request's user picked this one
 
     @property
     def digest(self) -> str | None:
@@ -71,6 +74,7 @@ class Models:
         self.bases = bases
         self._catalog, self._records, self._settings = catalog, catalog.records, settings
         self._open: weakref.WeakValueDictionary[str, StoredAdapter] = weakref.WeakValueDictionary()
+        self._held: weakref.WeakValueDictionary[int, Version] = weakref.WeakValueDictionary()
         self._opening = threading.Lock()
         self._homes: dict[tuple[str, str | None], Base | None] = {}
 
@@ -87,38 +91,54 @@ class Models:
             self._homes[key] = self.best_base(self._records.layout(layout), trained_on)
         return self._homes[key]
 
-    async def resolve(self, reference: str | None) -> Model:
+    async def resolve(self, reference: str | None, user: str | None = None) -> Model:
         """As a request's `model` field is read: with the default, and the fallback if that is switched on."""
         reference = reference or self._settings.default_model
-        model = await self._find(reference)
+        model = await self._find(reference, None, user)
         is_version = "@" in reference  # a fallback is for clients that make a name up, not for a wrong version
         if model is None and self._settings.unknown_model == "default" and not is_version:
-            return await self.exactly(self._settings.default_model)
-        return model or await self.exactly(reference)
+            return await self.exactly(self._settings.default_model, user=user)
+        return model or await self.exactly(reference, user=user)
 
-    async def exactly(self, reference: str, settings: ModelSettings | None = None) -> Model:
-        """`settings` stand in for the model's present ones."""
-        if model := await self._find(reference, settings):
+    async def exactly(self, reference: str, settings: ModelSettings | None = None, user: str | None = None) -> Model:
+        """`settings` stand in for the model's present ones. With no `user`, a split alias draws a side by chance."""
+        if model := await self._find(reference, settings, user):
             return model
-        bases = [base.name for base in self.bases]
-        raise await asyncio.to_thread(lambda: not_found(reference, [*self._records.names(), *bases]))
+        raise await asyncio.to_thread(self._not_found, reference)
+
+    async def check_known(self, reference: str) -> None:
+        """Whether or not it can be served."""
+        names = await asyncio.to_thread(self._records.names)
+        if not self.base_called(reference) and not {reference, reference.partition("@")[0]} & set(names):
+            raise await asyncio.to_thread(self._not_found, reference)
+
+    def _not_found(self, reference: str) -> ModelNotFound:
+        return not_found(reference, [*self._records.names(), *(base.name for base in self.bases)])
+
+    def in_use(self) -> set[str]:
+        """The digests that requests and evaluations hold."""
+        return {version.digest for version in self._held.values()}
 
     async def versions_of(self, name: str) -> list[Version]:
         return await asyncio.to_thread(self._records.versions_of, name)
 
-    async def _find(self, reference: str, settings: ModelSettings | None = None) -> Model | None:
-        found = await asyncio.to_thread(self._records.resolve, reference)
+    async def _find(self, reference: str, settings: ModelSettings | None, user: str | None) -> Model | None:
+        user = user or secrets.token_hex(8)
+        found, is_split = await asyncio.to_thread(self._records.resolve_for, reference, user)
         if isinstance(found, tuple):
             try:
                 version = dataclasses.replace(found[0], settings=settings or found[0].settings)
-                return await self._adapted(reference, version, found[1])
+                self._held[id(version)] = version
+                model = await self._adapted(reference, version, found[1])
             except AdapterDamaged:
-                if await asyncio.to_thread(self._records.resolve, reference) == found:
+                if await asyncio.to_thread(self._records.resolve, reference, user) == found:
                     raise
-                return await self._find(reference, settings)  # its files went with a deletion, a moment ago
-        if (base := self.base_called(found or reference)) is None:
+                return await self._find(reference, settings, user)  # its files went with a deletion, a moment ago
+        elif base := self.base_called(found or reference):
+            model = await self.bare(base, settings)
+        else:
             return None
-        return await self.bare(base, settings)
+        return dataclasses.replace(model, asked=reference, is_split=is_split)
 
     async def bare(self, base: Base, settings: ModelSettings | None = None) -> Model:
         info = base.backend.info

@@ -6,7 +6,7 @@ from litestar import Response, delete, get, patch, post, put
 from litestar.params import FromPath
 from msgspec import Meta
 
-from adapter_hub.api.admin import transfer
+from adapter_hub.api.admin import traffic, transfer
 from adapter_hub.api.admin.changes import Guarded, admin_of, count_in_query, read_change, take_expectation
 from adapter_hub.api.http.bodies import convert
 from adapter_hub.api.http.paths import unescape
@@ -23,7 +23,8 @@ class Promotion(Guarded):
 
 
 class AliasTarget(Guarded):
-    target: str
+    target: str | None = None
+    targets: Annotated[dict[str, Annotated[float, Meta(ge=0, le=1e12)]], Meta(max_length=64)] | None = None
 
 
 class SettingsChange(ModelSettings, kw_only=True):
@@ -83,15 +84,21 @@ async def rollback(request: Incoming, name: FromPath[str]) -> Answer:
 
 @get("/admin/aliases")
 async def list_aliases(request: Incoming) -> Json:
-    """Each alias and its target."""
-    return {"aliases": await admin_of(request).listing.aliases()}
+    """Each alias and its target, and the weights of those that have several."""
+    listing = admin_of(request).listing
+    return {"aliases": await listing.aliases(), "splits": await listing.splits()}
 
 
 @put("/admin/aliases/{alias:str}", opt={"body": AliasTarget})
 async def set_alias(request: Incoming, alias: FromPath[str]) -> Answer:
-    """Point an alias at an adapter (it follows the current version), at one version, or at the base."""
+    """Point an alias at an adapter (it follows the current version), at one version, or at the base.
+
+    `targets` splits its requests by weight, and keeps one `user` on one side.
+    """
     body = convert(await read_change(request), AliasTarget)
-    return Response(await admin_of(request).set_alias(unescape(alias), body.target, body.expect))
+    if not (target := body.target or body.targets) or (body.target and body.targets):
+        raise BadRequest('Give either `target`, or `targets` such as {"bfm@2": 9, "bfm@3": 1}.', "target")
+    return Response(await admin_of(request).set_alias(unescape(alias), target, body.expect))
 
 
 @delete("/admin/aliases/{alias:str}")
@@ -119,4 +126,5 @@ ROUTES = (
     remove_alias,
     integrity,
     *transfer.ROUTES,
+    *traffic.ROUTES,
 )

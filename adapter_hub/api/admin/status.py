@@ -37,7 +37,7 @@ async def metrics(request: Incoming) -> Answer:
 
 @get("/admin/status")
 async def status(request: Incoming) -> Json:
-    """Each base as it was loaded, with its engine's counters, queue and memory."""
+    """Each base as it was loaded, with its engine's counters, queue and memory, and each version's figures."""
     hub = hub_of(request)
     bases = [
         {
@@ -56,6 +56,7 @@ async def status(request: Incoming) -> Json:
         "adapter_memory": hub.settings.adapter_memory,
         "process_memory": process_memory(),
         "bases": bases,
+        "versions": hub.metrics.versions.listing(),
     }
 
 

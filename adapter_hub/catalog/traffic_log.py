@@ -1,0 +1,113 @@
+"""Writes recorded replies from a thread of its own, so that no request waits for the disk."""
+
+import logging
+import threading
+import time
+from collections.abc import Iterator
+from contextlib import suppress
+from typing import NamedTuple, Protocol
+
+from blake3 import blake3
+
+from adapter_hub.catalog.database import Database
+from adapter_hub.errors import HubError
+
+log = logging.getLogger(__name__)
+_BATCH_SECONDS = 0.5
+_EXPIRY_SECONDS = 60
+_MOST_WAITING = 20_000
+_EXPIRED_AT_ONCE = 500  # so that other writers get their turns
+_INSERT = "INSERT OR IGNORE INTO traffic VALUES (NULL, ?, ?, ?, ?, ?, ?, ?, ?, NULL, ?, ?, ?)"
+
+
+class Exchange(NamedTuple):
+    choice: int
+    name: str
+    version: int | None
+    digest: str | None
+    asked: str
+    kind: str
+    prompt: str  # JSON, as is the reply
+    reply: str
+    finish: str
+    created_at: float
+    expires_at: float
+
+
+class Recording(Protocol):
+    """A request whose replies are to be kept. It is read from the log's thread."""
+
+    def has_ended(self) -> bool: ...
+
+    def exchanges(self) -> Iterator[Exchange]: ...
+
+
+class TrafficLog:
+    def __init__(self, database: Database) -> None:
+        self._database = database
+        self._waiting: dict[str, Recording] = {}
+        self._flushing = threading.Lock()
+        self._closing = threading.Event()
+        self._dropped = 0
+        self._thread = threading.Thread(target=self._work, name="traffic", daemon=True)
+
+    def start(self) -> None:
+        self._thread.start()
+
+    def add(self, reply_id: str, recording: Recording) -> None:
+        """Never blocks."""
+        if len(self._waiting) < _MOST_WAITING:
+            self._waiting[reply_id] = recording
+        else:
+            self._dropped += 1
+
+    def is_waiting(self, reply_id: str) -> bool:
+        return reply_id in self._waiting
+
+    def flush(self) -> None:
+        """Writes every request that has ended. A reader calls it first, to see the reply that it has just had."""
+        with self._flushing:
+            ended = {key: one for key, one in self._waiting.copy().items() if one.has_ended()}
+            try:
+                if ended:
+                    self._write(ended)
+            except Exception as error:
+                log.warning("%d requests were answered, but not recorded. %s", len(ended), error)
+            for key in ended:
+                del self._waiting[key]
+            if dropped := self._dropped:
+                self._dropped -= dropped
+                log.warning("%d requests were answered, but not recorded: the disk is not keeping up.", dropped)
+
+    def _write(self, ended: dict[str, Recording]) -> None:
+        prompts, rows = {}, []
+        for reply_id, recording in ended.items():
+            for one in recording.exchanges():
+                if one.prompt not in prompts:
+                    prompts[one.prompt] = (blake3(one.prompt.encode()).hexdigest(16), one.kind, one.prompt)
+                source = (one.name, one.version, one.digest, one.asked, prompts[one.prompt][0])
+                rows.append((reply_id, one.choice, *source, one.finish, one.created_at, one.expires_at, one.reply))
+        with self._database.write() as db:
+            db.executemany("INSERT OR IGNORE INTO traffic_prompts VALUES (?, ?, ?)", prompts.values())
+            db.executemany(_INSERT, rows)
+
+    def expire(self) -> None:
+        expired = f"SELECT place FROM traffic WHERE expires_at < ? LIMIT {_EXPIRED_AT_ONCE}"
+        while not self._closing.is_set() and self._database.query(expired, now := time.time()):
+            with self._database.write() as db:
+                db.execute(f"DELETE FROM traffic WHERE place IN ({expired})", (now,))
+
+    def _work(self) -> None:
+        due = 0.0
+        while not self._closing.wait(_BATCH_SECONDS):
+            self.flush()
+            if time.monotonic() >= due:
+                due = time.monotonic() + _EXPIRY_SECONDS
+                with suppress(HubError):  # the next turn tries again, and nobody is shown them meanwhile
+                    self.expire()
+
+    def close(self) -> None:
+        self._closing.set()
+        if self._thread.is_alive():
+            self._thread.join()
+        self.flush()
