@@ -1,6 +1,6 @@
 """A GGUF file's matrices in ggml's own blocks, decoded a few rows at a time."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from dataclasses import dataclass
 from typing import Any, Self
 
@@ -55,7 +55,7 @@ class BlockTensor(Tensor):
     Products and look-ups never decode all of it. Any other operation does, for as long as it lasts.
     """
 
-    blocks: Blocks | None  # None after `read_from`
+    blocks: Blocks | None  # None after `let_go`
     rows: Callable[[Tensor], Tensor]
 
     def __new__(cls, blocks: Blocks) -> Self:
@@ -66,10 +66,6 @@ class BlockTensor(Tensor):
 
     def __repr__(self, *, tensor_contents: object = None) -> str:
         return f"BlockTensor({self.blocks and self.blocks.kind}, {tuple(self.shape)})"
-
-    def read_from(self, rows: Callable[[Tensor], Tensor]) -> None:
-        """Lets go of the blocks in favour of another copy, as a tied table does for the kernel's head."""
-        self.blocks, self.rows = None, rows
 
     def _look_up(self, ids: Tensor) -> Tensor:
         return self.rows(ids.flatten()).view(*ids.shape, self.shape[1])
@@ -102,3 +98,14 @@ class BlockTensor(Tensor):
             raise TypeError(f"A GGUF file's weights cannot be changed, as {func} would.")
         args, kwargs = tree_map_only(cls, cls._decoded, (args, kwargs or {}))
         return func(*args, **kwargs)
+
+
+def _gone(_: Tensor) -> Tensor:
+    raise RuntimeError("Only the CPU kernel holds this matrix now.")
+
+
+def let_go(matrices: Iterable[Tensor], rows: Callable[[Tensor], Tensor] = _gone) -> None:
+    """Frees the blocks of those that the kernel has copied. A tied table then reads `rows` from the kernel's head."""
+    for matrix in matrices:
+        if isinstance(matrix, BlockTensor):
+            matrix.blocks, matrix.rows = None, rows

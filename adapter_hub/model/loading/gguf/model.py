@@ -11,12 +11,12 @@ from torch import Tensor, nn
 from adapter_hub.errors import AdapterRefused, StartupError
 from adapter_hub.model.device import free_memory
 from adapter_hub.model.ggml import FLOAT_KINDS, Blocks, BlockTensor
+from adapter_hub.model.kernels.native.packing import GROUP, PACKED_TYPES
 from adapter_hub.model.loading.gguf.checkpoint import GgufCheckpoint
 from adapter_hub.model.loading.loader import LoadPlan
 from adapter_hub.settings import GIB, MIB
 
 log = logging.getLogger(__name__)
-_PACKED = ("Q4_0", "Q4_K", "Q5_0", "Q6_K", "Q8_0")
 
 
 class _Holding:
@@ -33,7 +33,7 @@ class _Holding:
             if len(shape) != 2:
                 continue
             kind = checkpoint.kind_of(path)
-            if plan.cpu_kernel and kind in _PACKED and shape[1] % 64 == 0:
+            if plan.cpu_kernel and kind in PACKED_TYPES and shape[1] % GROUP == 0:
                 self.packed += checkpoint.bytes_of(path)
             else:
                 floats = FLOAT_KINDS.get(kind, self.floats) if self.widens else self.floats
