@@ -12,6 +12,7 @@ from adapter_hub.api.http.service import Incoming, hub_of, service_of
 from adapter_hub.api.http.wire import Answer, Json
 from adapter_hub.errors import NotFound
 from adapter_hub.hub.metrics import process_memory
+from adapter_hub.progress import current_stage
 
 _MEDIA_TYPES = {"html": "text/html", "css": "text/css", "js": "text/javascript", "svg": "image/svg+xml"}
 _POLICY = "default-src 'self'; base-uri 'none'; form-action 'none'; frame-ancestors 'none'"
@@ -23,7 +24,7 @@ async def health(request: Incoming) -> Answer:
     """200 when requests can be served; 503 while loading, and after the device thread has died."""
     service = service_of(request)
     if not service.ready.is_set():
-        return Response({"status": "loading"}, status_code=503)
+        return Response({"status": "loading", "stage": current_stage()}, status_code=503)
     if failure := service.hub.failure:
         return Response({"status": "error", "error": failure}, status_code=503)
     return Response({"status": "ok", "engine": service.hub.bases[0].backend.info.runner})
