@@ -66,7 +66,8 @@ class Admin:
     ) -> AdapterRecord:
         self.check_new_name(name)
         present = await asyncio.to_thread(self._settings_before, name, expect)
-        staged, warnings = await asyncio.to_thread(Intake(source, self._hub.settings, workspace).stage_all)
+        intake = Intake(source, self._hub.settings, workspace, [base.backend.info for base in self._hub.bases])
+        staged, warnings = await asyncio.to_thread(intake.stage_all)
         changes, notes = adopt_settings(staged[-1].settings, present, changes)
         settings = (present or ModelSettings()).changed(changes)
         if source.from_operator and await asyncio.to_thread(self._records.has_version, name, staged[-1].digest):
