@@ -1,21 +1,29 @@
-"""A running hub, as the command line talks to it."""
+"""A running hub, as the command line and the Python API talk to it."""
 
 import io
 import json
+import os
+import time
 import zipfile
 from collections.abc import Callable, Iterator
-from contextlib import ExitStack, contextmanager
+from contextlib import ExitStack, contextmanager, suppress
 from pathlib import Path
 from typing import Any
 from urllib.parse import quote, urlsplit
 
 import httpx
+from tenacity import Retrying, retry_if_exception_type, stop_after_delay, wait_fixed
 
-from adapter_hub.errors import HubError
+import adapter_hub.errors
+from adapter_hub.errors import HubError, Unavailable
 from adapter_hub.settings import is_loopback
 
 Json = dict[str, Any]
 OnSent = Callable[[int], object]
+DEFAULT_URL = "http://127.0.0.1:8000"
+_SECONDS_TO_LISTEN = 3  # a hub that was started a moment ago has not opened its port yet
+_POLL_SECONDS = 0.25
+_ERRORS = [kind for kind in vars(adapter_hub.errors).values() if isinstance(kind, type) and issubclass(kind, HubError)]
 
 
 class Unreachable(HubError):
@@ -37,28 +45,73 @@ def adapter_path(reference: str, action: str = "") -> str:
     return f"/admin/adapters/{quote(reference, safe='@')}{action}"
 
 
+def key_or_default(key: str | None) -> str | None:
+    return key or os.environ.get("ADAPTER_HUB_ADMIN_KEY") or os.environ.get("ADAPTER_HUB_API_KEY")
+
+
 class Client:
-    def __init__(self, url: str, key: str | None = None) -> None:
+    def __init__(
+        self,
+        url: str,
+        key: str | None = None,
+        transport: httpx.BaseTransport | None = None,
+        on_loading: Callable[[], object] = bool,
+    ) -> None:
+        """With a `transport`, the hub is in this process. `on_loading` hears that the first call has to wait."""
         self.url = (url if "://" in url else f"http://{url}").rstrip("/").removesuffix("/v1")
         self.headers = {"authorization": f"Bearer {key}"} if key else {}
-        self._http = httpx.Client(
-            headers=self.headers,
-            timeout=httpx.Timeout(None, connect=10),
-            trust_env=not is_loopback(urlsplit(self.url).hostname or ""),  # a proxy cannot reach our loopback
-        )
+        self.is_in_process = self._is_loaded = transport is not None
+        self._is_local, self._on_loading = is_loopback(urlsplit(self.url).hostname or ""), on_loading
+        self.http_options: Json = {
+            "headers": self.headers,
+            "timeout": httpx.Timeout(None, connect=10),
+            "trust_env": not self._is_local,  # a proxy cannot reach our loopback
+        }
+        self._http = httpx.Client(transport=transport, **self.http_options)
+
+    def close(self) -> None:
+        self._http.close()
 
     @contextmanager
-    def open(self, method: str, path: str, **options: Any) -> Iterator[httpx.Response]:
+    def reaching(self) -> Iterator[None]:
+        if self._http.is_closed:
+            raise Unavailable("This Hub is closed. Use it inside its `with` block, or open another.")
         try:
-            with self._http.stream(method, self.url + path, **options) as response:
-                if response.is_error:
-                    response.read()
-                    raise _error_in(response)
-                yield response
+            yield
         except (httpx.TransportError, httpx.InvalidURL) as error:
             raise Unreachable(
                 f"No hub answers at {self.url} ({error}). Start one with `adapter-hub serve`, or give its --url."
             ) from error
+
+    def _is_loading(self) -> bool:
+        response = self._http.get(f"{self.url}/health")
+        with suppress(ValueError, KeyError, TypeError):
+            return response.status_code == 503 and response.json()["status"] == "loading"
+        return False
+
+    def wait_until_loaded(self) -> None:
+        patient = Retrying(
+            retry=retry_if_exception_type(httpx.ConnectError),
+            stop=stop_after_delay(_SECONDS_TO_LISTEN if self._is_local else 0),
+            wait=wait_fixed(_POLL_SECONDS),
+            reraise=True,
+        )
+        with self.reaching():
+            if not self._is_loaded and patient(self._is_loading):
+                self._on_loading()
+                while self._is_loading():
+                    time.sleep(_POLL_SECONDS)
+        self._is_loaded = True
+
+    @contextmanager
+    def open(self, method: str, path: str, **options: Any) -> Iterator[httpx.Response]:
+        if not self._is_loaded:
+            self.wait_until_loaded()
+        with self.reaching(), self._http.stream(method, self.url + path, **options) as response:
+            if response.is_error:
+                response.read()
+                raise error_in(response)
+            yield response
 
     def download(self, path: str, **params: Any) -> bytes:
         with self.open("GET", path, params={k: v for k, v in params.items() if v is not None}) as response:
@@ -107,10 +160,14 @@ class Client:
             return response.headers.get("x-adapter-hub-model", reference)
 
 
-def _error_in(response: httpx.Response) -> HubError:
+def error_in(response: httpx.Response) -> HubError:
     try:
-        error = HubError(response.json()["error"]["message"])
-    except (ValueError, KeyError, TypeError):
+        details = response.json()["error"]
+        kind = next((kind for kind in _ERRORS if kind.code == details.get("code")), HubError)
+        error = kind(details["message"], details.get("param"))
+        if isinstance(details.get("code"), str):
+            error.code = details["code"]
+    except (ValueError, KeyError, TypeError, AttributeError):
         error = HubError(f"{response.url} answered {response.status_code}. Is that an adapter-hub?")
     error.status = response.status_code
     return error

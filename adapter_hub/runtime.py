@@ -43,7 +43,11 @@ async def open_local_engine(settings: Settings) -> list[Backend]:
     if len(settings.bases) > 1:
         raise StartupError("Several bases need Ray. Add --replicas 1, or start a hub for each base.")
     engine = start_engine(settings, settings.bases[0])
-    await asyncio.shield(asyncio.wrap_future(engine.ready))
+    try:
+        await asyncio.shield(asyncio.wrap_future(engine.ready))
+    except asyncio.CancelledError:
+        engine.close()  # loading cannot be stopped, but what it loads is then let go
+        raise
     return [engine]
 
 

@@ -2,18 +2,23 @@
 
 import json
 import os
-import re
+import sys
+from collections.abc import Iterator
+from contextlib import closing, contextmanager
 from pathlib import Path
 from typing import TYPE_CHECKING, Annotated, Any, Literal
 
 import typer
 
+from adapter_hub.core import sizes
 from adapter_hub.settings import default_data_dir
 
 if TYPE_CHECKING:
     from adapter_hub.client import Client
+    from adapter_hub.sdk.connection import Connection
 
 DEFAULT_URL = "http://127.0.0.1:8000"
+_NO_SERVER = "With no server"
 _TEXT_SETTINGS = ("think", "prefill", "system", "chat_template", "decision_system", "description")
 
 Url = Annotated[str, typer.Option(envvar="ADAPTER_HUB_URL", help="The running hub.")]
@@ -38,12 +43,57 @@ Checkpoints = Annotated[
     Literal["last", "best", "all"] | None,
     typer.Option(help="Which of a training run's checkpoints. Default: its final save, or else the last."),
 ]
+Base = Annotated[str | None, typer.Option(help="Load this base here, and use no server.", rich_help_panel=_NO_SERVER)]
+HubOptions = Annotated[
+    list[str] | None,
+    typer.Option(
+        "--option",
+        metavar="FLAG=VALUE",
+        help="With --base, a flag of `serve`, such as max-seq=4096.",
+        rich_help_panel=_NO_SERVER,
+    ),
+]
+Adapters = Annotated[
+    list[str] | None,
+    typer.Option("--adapter", metavar="NAME=PATH", help="With --base, register first.", rich_help_panel=_NO_SERVER),
+]
 
 
 def connect(url: str, key: str | None) -> "Client":
-    from adapter_hub.client import Client
+    from adapter_hub.client import Client, key_or_default
 
-    return Client(url, key or os.environ.get("ADAPTER_HUB_ADMIN_KEY") or os.environ.get("ADAPTER_HUB_API_KEY"))
+    def say_loading() -> None:
+        print("The hub is loading its base. Waiting for it.", file=sys.stderr)
+
+    return Client(url, key_or_default(key), on_loading=say_loading)
+
+
+@contextmanager
+def open_hub(
+    url: str,
+    key: str | None,
+    base: str | None,
+    data_dir: Path | None,
+    adapters: list[str] | None,
+    options: list[str] | None,
+) -> Iterator["Connection"]:
+    """The hub at `url`, or with `base` one in this process. Either has a `client`."""
+    from adapter_hub.sdk.connection import Connection
+
+    if base is None:
+        if adapters or options or (data_dir and data_dir != Path(os.environ.get("ADAPTER_HUB_DATA_DIR", ""))):
+            raise typer.BadParameter("--adapter, --option and --data-dir need --base. A running hub has its own.")
+        connection = Connection.over_http(connect(url, key))
+    else:
+        from adapter_hub.sdk.options import settings_from
+
+        if url not in (DEFAULT_URL, os.environ.get("ADAPTER_HUB_URL")):
+            raise typer.BadParameter("Give --url for a running hub, or --base to load one here, and not both.")
+        pairs = (split_pair(pair, "FLAG=VALUE") for pair in options or [])
+        flags = {flag.lstrip("-").replace("-", "_"): value for flag, value in pairs}
+        connection = Connection.in_process(settings_from(base, {"data_dir": data_dir, "adapter": adapters} | flags))
+    with closing(connection):
+        yield connection
 
 
 def data_dir_or_default(given: Path | None) -> Path:
@@ -83,6 +133,7 @@ def guard(pairs: list[str] | None) -> dict[str, Any]:
 
 
 def parse_size(text: str | int) -> int:
-    if not (match := re.fullmatch(r"(\d+(?:\.\d+)?)\s*([kmgt]?)(?:i?b)?", str(text).lower())) or not float(match[1]):
-        raise typer.BadParameter(f"{text!r} is not a size, such as 512MiB or 2GiB.")
-    return int(float(match[1]) * 1024 ** " kmgt".index(match[2] or " "))
+    try:
+        return sizes.parse_size(text)
+    except ValueError as error:
+        raise typer.BadParameter(str(error)) from None

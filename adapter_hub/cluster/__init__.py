@@ -2,13 +2,17 @@
 
 import importlib.util
 import os
+from typing import TYPE_CHECKING
 
 from adapter_hub.errors import StartupError
 from adapter_hub.serve import serve
 from adapter_hub.settings import Settings
 
+if TYPE_CHECKING:
+    from adapter_hub.cluster.deployment import Cluster
 
-def serve_on_ray(settings: Settings) -> None:
+
+def open_cluster(settings: Settings) -> "Cluster":
     if importlib.util.find_spec("ray") is None:
         raise StartupError("--replicas needs Ray. Install the extra, from the checkout: pip install '.[ray]'")
     # Ray reads both as it is imported. The second keeps a local Ray, which has no password, on loopback.
@@ -18,5 +22,9 @@ def serve_on_ray(settings: Settings) -> None:
         os.environ.setdefault("RAY_worker_niceness", "0")  # by default replicas yield to all other work
     from adapter_hub.cluster.deployment import Cluster
 
-    with Cluster(settings) as cluster:
+    return Cluster(settings)
+
+
+def serve_on_ray(settings: Settings) -> None:
+    with open_cluster(settings) as cluster:
         serve(settings, cluster.open_backends)

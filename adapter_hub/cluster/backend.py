@@ -42,6 +42,9 @@ class RayBackend:
         self._tasks: set[asyncio.Task[None]] = set()
         self._shipping: weakref.WeakValueDictionary[str, asyncio.Task[Any]] = weakref.WeakValueDictionary()
         self._closing = False
+        self._awake, self._sleep_lock = asyncio.Event(), asyncio.Lock()
+        self._awake.set()
+        self._admitted: set[asyncio.Task[Any]] = set()
 
     async def start(self) -> None:
         infos = await self._handle.broadcast("info").results_async()
@@ -77,6 +80,7 @@ class RayBackend:
 
     async def _relay(self, job: Job, sink: Sink) -> None:
         """A job that has shown nothing yet can move to another replica. One that has, ends in an error."""
+        await self._admit()
         bare, files, began, failures = dataclasses.replace(job, adapter=None), None, False, 0
         spilled = job.adapter is None
         while True:
@@ -106,6 +110,46 @@ class RayBackend:
             except asyncio.CancelledError:
                 response.cancel()
                 raise
+
+    async def _admit(self) -> None:
+        """Jobs wait here for `wake`, since a replica that Ray has restarted meanwhile would be awake."""
+        while not self._awake.is_set():
+            await self._awake.wait()
+        task = asyncio.current_task()
+        assert task
+        self._admitted.add(task)
+        task.add_done_callback(self._admitted.discard)
+
+    @property
+    def asleep(self) -> bool:
+        return not self._awake.is_set()
+
+    def sleep(self) -> None:
+        asyncio.run_coroutine_threadsafe(self._sleep(), self._loop).result()
+
+    def wake(self) -> None:
+        asyncio.run_coroutine_threadsafe(self._wake(), self._loop).result()
+
+    async def _sleep(self) -> None:
+        async with self._sleep_lock:
+            self._awake.clear()
+            if self._admitted:
+                await asyncio.wait(self._admitted)
+            await self._tell_replicas("sleep")
+
+    async def _wake(self) -> None:
+        async with self._sleep_lock:
+            await self._tell_replicas("wake")
+            self._awake.set()
+
+    async def _tell_replicas(self, method: str) -> None:
+        try:
+            await self._handle.broadcast(method).results_async()
+        except _RAY_ERRORS as error:
+            cause = error.cause if isinstance(error, RayTaskError) else error
+            if isinstance(cause, HubError):
+                raise type(cause)(*cause.args) from None
+            raise Unavailable(f"A replica did not {method} ({type(cause).__name__}). Try again.") from error
 
     def _ship(self, adapter: AdapterHandle) -> asyncio.Task[Any]:
         """Puts its files in Ray's object store, once for all the jobs that hold this task."""

@@ -106,6 +106,12 @@ class Replica:
     async def info(self) -> BaseInfo:
         return self._engine.info
 
+    async def sleep(self) -> None:
+        await asyncio.to_thread(self._engine.sleep)
+
+    async def wake(self) -> None:
+        await asyncio.to_thread(self._engine.wake)
+
     def _report(self, board: Any) -> None:
         name = uuid.uuid4().hex
         while not self._engine.failure:

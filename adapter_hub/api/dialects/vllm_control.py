@@ -1,0 +1,69 @@
+"""What training loops ask of vLLM around their rollouts."""
+
+from litestar import get, post
+
+from adapter_hub.api.http.service import Incoming, hub_of
+from adapter_hub.api.http.wire import Json
+from adapter_hub.errors import Unsupported
+
+_ANY_RANK = 1 << 20  # only --adapter-memory limits a rank
+_NOT_PAUSED = "Nothing had to stop: a request keeps the version that it began with."
+
+
+@get("/server_info")
+async def server_info(request: Incoming) -> Json:
+    """The parts of vLLM's configuration that trainers read, for the first base."""
+    hub = hub_of(request)
+    settings, info = hub.settings, hub.bases[0].backend.info
+    return {
+        "vllm_config": {
+            "model_config": {
+                "model": info.name,
+                "dtype": f"torch.{info.dtype}",
+                "max_model_len": info.context,
+                "logprobs_mode": settings.logprobs_mode,
+            },
+            "lora_config": {"max_lora_rank": _ANY_RANK, "max_loras": settings.max_adapters},
+            # To a trainer, more than one means that a loaded adapter reaches only some replicas. Here it reaches all.
+            "parallel_config": {"data_parallel_size": 1, "tensor_parallel_size": 1},
+            "scheduler_config": {"max_num_seqs": settings.max_batch * max(1, settings.replicas)},
+        }
+    }
+
+
+@post("/pause", status_code=200)
+async def pause(request: Incoming) -> Json:
+    """vLLM's `?mode=keep`, around a change of weights. Versions never change, so requests go on unharmed."""
+    if request.query_params.get("mode") != "keep":
+        raise Unsupported("Only /pause?mode=keep is supported. To stop work and free memory, POST /sleep.", "mode")
+    return {"status": "ok", "message": _NOT_PAUSED}
+
+
+@post("/resume", status_code=200)
+async def resume() -> Json:
+    """The end of a `/pause`."""
+    return {"status": "ok", "message": _NOT_PAUSED}
+
+
+@post("/reset_prefix_cache", status_code=200)
+async def reset_prefix_cache() -> Json:
+    """vLLM's, after a change of weights. The cache is keyed by each version's digest, so nothing in it is stale."""
+    return {"success": True}
+
+
+@post(["/init_weight_transfer_engine", "/start_weight_update", "/update_weights", "/finish_weight_update"])
+async def update_weights() -> Json:
+    """Refused: the base never changes."""
+    raise Unsupported(
+        "The base never changes, so full weights cannot be pushed. Train a LoRA, and sync it with "
+        "/v1/load_lora_adapter, or give GRPOTrainer the rollout_func of adapter_hub.training."
+    )
+
+
+@get("/get_world_size")
+async def world_size() -> Json:
+    """Trainers ask before they choose how to sync. An engine has one device."""
+    return {"world_size": 1}
+
+
+ROUTES = (server_info, pause, resume, reset_prefix_cache, update_weights, world_size)

@@ -1,0 +1,57 @@
+"""Registering what a Python program has at hand: a path, a repository, or a model that it is training."""
+
+import json
+import os
+import re
+import tempfile
+from pathlib import Path
+from typing import Any
+
+from adapter_hub.client import Client, Json
+from adapter_hub.errors import BadRequest
+
+
+def add_path(client: Client, source: str, fields: Json) -> Json:
+    from adapter_hub.folders.files import WANTED_FILES
+    from adapter_hub.folders.inventory import files_to_upload
+    from adapter_hub.folders.search import find_adapters
+
+    path = Path(os.path.abspath(os.path.expanduser(source)))
+    if not path.exists():
+        if source.startswith("hf:") or (re.fullmatch(r"\w[\w.-]*/[\w.-]+", source) and not path.parent.is_dir()):
+            return client.post("/admin/adapters", repo=source.removeprefix("hf:"), **fields)
+        raise BadRequest(f"There is no {path} here. For the hub's machine add on_server=True; for a repository, hf:")
+    if client.is_in_process and "origin" not in fields:
+        return client.post("/admin/adapters", path=str(path), **fields)
+    path = path.parent if path.name in WANTED_FILES else path
+    if path.is_file():
+        return client.upload({path.name: path}, {"origin": str(path)} | fields)
+    subfolder = fields.get("subfolder", "")
+    candidates, skipped = find_adapters(path, fields.get("checkpoints"), subfolder)
+    chosen = {"origin": str(path / subfolder)} | fields | {"checkpoints": "all", "subfolder": ""}
+    record = client.upload(files_to_upload(candidates), chosen)
+    record["report"]["warnings"] += skipped
+    return record
+
+
+def _active_adapter(model: Any) -> str:
+    if not hasattr(model, "peft_config") or not hasattr(model, "get_base_model"):
+        raise BadRequest(
+            f"A {type(model).__name__} is not a PeftModel. Give what get_peft_model returned, or the path of a save."
+        )
+    if len(active := model.active_adapters) != 1:
+        raise BadRequest(f"The model has {len(active)} active adapters. Choose one with set_adapter.")
+    return active[0]
+
+
+def add_model(client: Client, model: Any, tokenizer: Any, step: int | None, fields: Json) -> Json:
+    """PEFT saves it, so the version is the one that a saved folder would give."""
+    adapter = _active_adapter(model)
+    with tempfile.TemporaryDirectory(prefix="adapter-hub-") as scratch:
+        model.save_pretrained(scratch, selected_adapters=[adapter])
+        folder = Path(scratch) if adapter == "default" else Path(scratch, adapter)
+        if tokenizer is not None:
+            tokenizer.save_pretrained(folder)
+        if step is not None:
+            (folder / "trainer_state.json").write_text(json.dumps({"global_step": step}))
+        return add_path(client, str(folder), fields | {"origin": f"of a {type(model).__name__}"})

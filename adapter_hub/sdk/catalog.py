@@ -1,0 +1,102 @@
+"""The catalog's half of `Hub`."""
+
+import os
+from abc import ABC, abstractmethod
+from collections.abc import Mapping
+from pathlib import Path
+from typing import TYPE_CHECKING, Any, Literal
+from urllib.parse import quote
+
+import msgspec
+
+from adapter_hub.catalog.descriptions import AdapterRecord
+from adapter_hub.client import Client, Json
+from adapter_hub.core.models import ModelSettings
+from adapter_hub.errors import BadRequest
+from adapter_hub.sdk.adding import add_model, add_path
+
+if TYPE_CHECKING:
+    from peft import PeftModel
+
+
+def _record(answer: Json) -> AdapterRecord:
+    return msgspec.convert(answer, AdapterRecord)
+
+
+class CatalogMethods(ABC):
+    _client: Client
+
+    @abstractmethod
+    def _require_awake(self) -> None:
+        """A new version is run before it is registered."""
+
+    def add(
+        self,
+        name: str,
+        source: "str | os.PathLike[str] | PeftModel",
+        *,
+        current: bool = True,
+        checkpoints: Literal["last", "best", "all"] | None = None,
+        on_server: bool = False,
+        tokenizer: Any = None,
+        step: int | None = None,
+        **fields: Any,
+    ) -> AdapterRecord:
+        """Register a folder, an archive, a repository or a live PeftModel as the next version of `name`.
+
+        `tokenizer` and `step` are saved with a live model. `fields` are settings, `revision`, `subfolder` or `expect`.
+        """
+        self._require_awake()
+        fields |= {"name": name, "current": current, "checkpoints": checkpoints}
+        if not isinstance(source, str | os.PathLike):
+            return _record(add_model(self._client, source, tokenizer, step, fields))
+        if tokenizer is not None or step is not None:
+            raise BadRequest("tokenizer and step go with a live model. A folder brings its own.")
+        if on_server:
+            return _record(self._client.post("/admin/adapters", path=os.fspath(source), **fields))
+        return _record(add_path(self._client, os.fspath(source), fields))
+
+    def blend(self, name: str, weights: Mapping[str, float], *, current: bool = True, **fields: Any) -> AdapterRecord:
+        """Register the weighted sum of other adapters as the next version of `name`."""
+        self._require_awake()
+        return _record(self._client.post("/admin/adapters", name=name, blend=dict(weights), current=current, **fields))
+
+    def adapters(self) -> list[AdapterRecord]:
+        return [_record(one) for one in self._client.get("/admin/adapters")["data"]]
+
+    def show(self, name: str) -> AdapterRecord:
+        """An adapter, or one version as NAME@2, with its report and history."""
+        if "current" not in (answer := self._client.adapter("GET", name)):
+            raise BadRequest(f"{name} is the base, which has no versions. Name an adapter.")
+        return _record(answer)
+
+    def configure(self, name: str, **settings: Any) -> ModelSettings:
+        """Change an adapter's settings, or the base's, and return them all. None restores a default."""
+        return msgspec.convert(self._client.adapter("PATCH", name, body=settings)["settings"], ModelSettings)
+
+    def promote(self, name: str, **fields: Any) -> AdapterRecord:
+        """Make NAME@2 current, or else the newest version."""
+        return _record(self._client.adapter("POST", name, "/promote", fields))
+
+    def rollback(self, name: str) -> AdapterRecord:
+        return _record(self._client.adapter("POST", name, "/rollback", {}))
+
+    def alias(self, alias: str, target: str | Mapping[str, float] | None) -> None:
+        """Point an alias at a model, or split it between several by weight. None removes it."""
+        path = f"/admin/aliases/{quote(alias, safe='@')}"
+        if target is None:
+            self._client.call("DELETE", path)
+        else:
+            self._client.call("PUT", path, {"target": target} if isinstance(target, str) else {"targets": dict(target)})
+
+    def remove(self, name: str) -> None:
+        """Delete an adapter with all its versions, or one version as NAME@2."""
+        self._client.adapter("DELETE", name)
+
+    def export(self, name: str, folder: str | os.PathLike[str]) -> Path:
+        """Write a folder that PEFT loads. It must be new or empty."""
+        target = Path(folder).expanduser()
+        if target.exists() and (not target.is_dir() or any(target.iterdir())):
+            raise BadRequest(f"{target} is not an empty folder, and was left alone. Name a new one.")
+        self._client.export(name, target)
+        return target

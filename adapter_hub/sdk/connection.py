@@ -1,0 +1,97 @@
+"""The way to a hub of either form: single calls that block, and many at once in order."""
+
+import asyncio
+from collections import deque
+from collections.abc import Callable, Coroutine, Iterable, Iterator
+from concurrent.futures import Future
+from contextlib import ExitStack
+from functools import cached_property
+from typing import Any, Self, TypeVar
+
+import httpx
+from tenacity import retry, retry_if_exception_type, stop_after_delay, wait_random_exponential
+
+from adapter_hub.client import Client, Json, error_in
+from adapter_hub.errors import QueueFull, Unsupported
+from adapter_hub.sdk.loop import BackgroundLoop, BlockingTransport
+from adapter_hub.settings import Settings
+
+T, R = TypeVar("T"), TypeVar("R")
+_MOST_REQUESTS = 256  # each is a socket
+_LOOK_AHEAD = 8  # windows of results that may wait behind one long reply
+_LABELS = {"user", "metadata"}  # they never change an answer
+
+
+class Connection:
+    def __init__(self, client: Client, http: httpx.AsyncClient, loop: BackgroundLoop, resources: ExitStack) -> None:
+        self.client, self._http, self._loop, self._resources = client, http, loop, resources
+        resources.callback(client.close)
+        resources.callback(lambda: loop.submit(http.aclose()).result())
+
+    @classmethod
+    def in_process(cls, settings: Settings) -> Self:
+        from adapter_hub.sdk.embedded import embedded_hub
+
+        with ExitStack() as resources:
+            resources.callback((loop := BackgroundLoop()).close)
+            transport = resources.enter_context(embedded_hub(settings, loop))
+            client = Client("http://localhost", transport=BlockingTransport(transport, loop))
+            http = httpx.AsyncClient(transport=transport, trust_env=False)
+            return cls(client, http, loop, resources.pop_all())
+
+    @classmethod
+    def over_http(cls, client: Client) -> Self:
+        client.wait_until_loaded()
+        resources = ExitStack()
+        resources.callback((loop := BackgroundLoop()).close)
+        http = httpx.AsyncClient(limits=httpx.Limits(max_keepalive_connections=20), **client.http_options)
+        return cls(client, http, loop, resources)
+
+    def close(self) -> None:
+        self._resources.close()
+
+    @cached_property
+    def _slots(self) -> int:
+        return self.client.get("/server_info")["vllm_config"]["scheduler_config"]["max_num_seqs"]
+
+    @retry(
+        retry=retry_if_exception_type(QueueFull),
+        wait=wait_random_exponential(0.1, 5),
+        stop=stop_after_delay(600),
+        reraise=True,
+    )
+    async def post(self, path: str, body: Json) -> Json:
+        """A route passes over a field that it does not know. Here that is a mistyped keyword, so it is an error."""
+        with self.client.reaching():
+            response = await self._http.post(self.client.url + path, json=body)
+        if response.is_error:
+            raise error_in(response)
+        ignored = response.headers.get("x-adapter-hub-ignored", "").split(", ")
+        if unused := [name for name in ignored if name in body and name not in _LABELS]:
+            raise Unsupported(f"{unused[0]} is not a field that {path} uses. Check its spelling.", unused[0])
+        return response.json()
+
+    def each(self, call: Callable[[T], Coroutine[Any, Any, R]], items: Iterable[T], sequences: int = 1) -> Iterator[R]:
+        """In order, with two batches' worth in flight if a call has `sequences`. Leaving cancels the rest."""
+        window = min(max(2, 2 * self._slots // max(1, sequences)), _MOST_REQUESTS)
+        turns, pending = asyncio.Semaphore(window), deque[Future[R]]()
+
+        async def in_turn(item: T) -> R:
+            async with turns:
+                return await call(item)
+
+        def oldest() -> R:
+            result = pending[0].result()
+            pending.popleft()
+            return result
+
+        try:
+            for item in items:
+                pending.append(self._loop.submit(in_turn(item)))
+                if len(pending) >= _LOOK_AHEAD * window:
+                    yield oldest()
+            while pending:
+                yield oldest()
+        finally:
+            for future in reversed(pending):
+                future.cancel()

@@ -1,0 +1,70 @@
+"""A hub and its routes inside this process, with no port."""
+
+import asyncio
+import gc
+import os
+import sys
+from collections.abc import AsyncIterator, Iterator
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import AsyncExitStack, ExitStack, asynccontextmanager, contextmanager
+from typing import Any
+
+import httpx
+
+from adapter_hub.api.app import create_app
+from adapter_hub.api.http.service import Service
+from adapter_hub.logs import quiet_libraries
+from adapter_hub.runtime import OpenBackends, Runtime, open_local_engine
+from adapter_hub.sdk.loop import BackgroundLoop
+from adapter_hub.settings import Settings
+
+_HELPER_THREADS = 24
+
+
+@asynccontextmanager
+async def _application(settings: Settings, open_backends: OpenBackends) -> AsyncIterator[Any]:
+    asyncio.get_running_loop().set_default_executor(ThreadPoolExecutor(_HELPER_THREADS))
+    async with Runtime(settings, open_backends) as runtime:
+        service = Service(settings)
+        service.hub, service.admin, service.evaluations = runtime.hub, runtime.admin, runtime.evaluations
+        service.ready.set()
+        yield create_app(service)
+
+
+@contextmanager
+def _callers_environment() -> Iterator[None]:
+    """Loading switches off Unsloth's compiler, which a trainer in this process must keep."""
+    before = {name: os.environ.get(name) for name in ("UNSLOTH_COMPILE_DISABLE", "UNSLOTH_COMPILE_LOCATION")}
+    try:
+        yield
+    finally:
+        for name, value in before.items():
+            if value is None:
+                os.environ.pop(name, None)
+            else:
+                os.environ[name] = value
+
+
+def _free_device() -> None:
+    gc.collect()
+    if (torch := sys.modules.get("torch")) and torch.cuda.is_initialized():
+        torch.cuda.empty_cache()
+
+
+@contextmanager
+def embedded_hub(settings: Settings, loop: BackgroundLoop) -> Iterator[httpx.AsyncBaseTransport]:
+    quiet_libraries()
+    with ExitStack() as stack:
+        stack.callback(_free_device)
+        open_backends: OpenBackends = open_local_engine
+        if settings.replicas:
+            from adapter_hub.cluster import open_cluster
+
+            open_backends = stack.enter_context(open_cluster(settings)).open_backends
+        running = AsyncExitStack()
+        stack.callback(lambda: loop.submit(running.aclose()).result())
+        starting = loop.submit(running.enter_async_context(_application(settings, open_backends)))
+        stack.callback(starting.cancel)
+        with _callers_environment():
+            application = starting.result()
+        yield httpx.ASGITransport(application)
