@@ -18,6 +18,7 @@ from adapter_hub.core.jobs import Token
 from adapter_hub.errors import BadRequest, LimitExceeded
 from adapter_hub.hub.generation import Generation
 from adapter_hub.hub.models import Model
+from adapter_hub.hub.recording import record
 from adapter_hub.hub.reply import Delta, Reply
 from adapter_hub.hub.requests import RawPrompt, Request, encode
 from adapter_hub.settings import MAX_PROMPTS
@@ -138,6 +139,7 @@ async def completions(request: Incoming) -> Answer:
     body = await read_body(request, CompletionBody, NOT_HONOURED)
     generation, choices = await start(request, body)
     head = envelope("cmpl", "text_completion", generation.replies[0].model)
+    record(hub_of(request), head["id"], generation.replies, choices.prompt_text)
     if body.stream:
         chunks = Chunks(head, body, generation.replies, choices.parts)
         return sending.stream(request, sending.encode_deltas(generation, chunks.encode, last=wire.DONE))
