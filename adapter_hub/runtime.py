@@ -7,6 +7,7 @@ from collections.abc import Awaitable, Callable
 from pathlib import Path
 from typing import Self
 
+from adapter_hub.cache.store import cache_for
 from adapter_hub.catalog.catalog import Catalog
 from adapter_hub.core.jobs import Backend
 from adapter_hub.core.steps import Runner
@@ -18,6 +19,7 @@ from adapter_hub.hub.admin import Admin
 from adapter_hub.hub.hub import Hub
 from adapter_hub.hub.models import Base
 from adapter_hub.model.loading.base_name import check_base_exists, resolve_base
+from adapter_hub.progress import stage
 from adapter_hub.settings import Settings
 from adapter_hub.text.formats import Formats
 from adapter_hub.text.templates import Renderer
@@ -31,8 +33,10 @@ def start_engine(settings: Settings, base: str) -> Engine:
         name = resolve_base(base, settings.quant)
         if name != base:
             log.info("Base %s is %s", base, name)
-        check_base_exists(name)
-        from adapter_hub.model import startup
+        with stage("Finding the base"):
+            check_base_exists(name)
+        with stage("Importing torch"):
+            from adapter_hub.model import startup
 
         return startup.open_runner(settings, name, base)
 
@@ -51,12 +55,13 @@ async def open_local_engine(settings: Settings) -> list[Backend]:
     return [engine]
 
 
-def _open_base(backend: Backend, renderer: Renderer) -> Base:
+def _open_base(backend: Backend, renderer: Renderer, settings: Settings) -> Base:
     info = backend.info
     config = Path(info.name, "decision_config.json")
     files = {config.name: config.read_bytes()} if config.is_file() else {}
     try:
-        return Base(backend, Formats(info.name, info.end_ids, files, renderer))
+        with stage("Loading the tokenizer"):
+            return Base(backend, Formats(info.name, info.end_ids, files, renderer, cache_for(settings)))
     except Exception as error:
         raise StartupError(
             f"The tokenizer of {info.name} cannot be loaded ({error}). Save it beside the model."
@@ -95,7 +100,7 @@ class Runtime:
         settings = self._settings
         self._renderer.start()
         self._backends = await self._open_backends(settings)
-        bases = [await asyncio.to_thread(_open_base, backend, self._renderer) for backend in self._backends]
+        bases = [await asyncio.to_thread(_open_base, one, self._renderer, settings) for one in self._backends]
         self.hub = Hub(settings, self._catalog, bases)
         self.admin, self.evaluations = Admin(self.hub), Evaluations(self.hub)
         await asyncio.to_thread(self._tidy)
