@@ -104,6 +104,8 @@ class BaseInfo(Struct, frozen=True):
     tied: bool
     end_ids: tuple[int, ...]
     tower: Tower | None = None
+    model_type: str = ""
+    head_dim: int = 0
 
     @property
     def all_modules(self) -> dict[str, BaseModule]:

@@ -113,7 +113,14 @@ def untouched_layers(layout: Layout, base: BaseInfo) -> int:
     return depth(list(base.modules)) - adapted if adapted else 0
 
 
+_GGUF_ENDING = re.compile(
+    r"[-_]gguf([:/].*)?$|([-.](ud-)?([it]?q\d\w*|b?f16|fp16|f32))?(-\d{5}-of-\d{5})?\.gguf$", re.I
+)
+
+
 def _family(name: str) -> str:
+    if name.lower().endswith(".gguf") or re.search(r"[-_]gguf(:|$)", name, re.I):
+        name = _GGUF_ENDING.sub("", name)
     if cached := re.search(r"models--[^/\\]+?--([^/\\]+)", name):  # a folder in the Hugging Face cache
         name = cached[1]
     return re.sub(r"(-unsloth)?-bnb-[48]bit$", "", re.split(r"[/\\]", name.rstrip("/\\"))[-1].lower())

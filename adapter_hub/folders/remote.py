@@ -7,7 +7,7 @@ from adapter_hub.folders.archives import place
 from adapter_hub.folders.checkpoints import Candidate
 from adapter_hub.folders.files import CONFIG, TRAINER_STATE
 from adapter_hub.folders.inventory import take_inventory
-from adapter_hub.folders.search import Checkpoints, find_adapters
+from adapter_hub.folders.search import Checkpoints, find_adapters, find_gguf
 from adapter_hub.settings import MAX_ARCHIVE_FILES, MIB
 
 _TIMEOUT = 30
@@ -20,6 +20,12 @@ class Repository:
         self._repo, self._revision, self._root, self._room = repo, revision, root, limit
         self._commit: str | None = None
         self._pending: dict[Path, int] = {}  # each empty stand-in, and the size of its file
+
+    def fetch_gguf(self, subfolder: str) -> Path | None:
+        self._mirror(PurePosixPath(subfolder))
+        if path := find_gguf(self._root, subfolder):
+            self._download(path)
+        return path
 
     def fetch(self, subfolder: str, which: Checkpoints | None) -> tuple[list[Candidate], list[str]]:
         self._mirror(PurePosixPath(subfolder))
@@ -39,6 +45,8 @@ class Repository:
 
         from adapter_hub.folders.hugging_face import with_retries
 
+        if self._commit:
+            return
         try:
             info = with_retries(
                 lambda: HfApi().model_info(self._repo, revision=self._revision, files_metadata=True, timeout=_TIMEOUT)

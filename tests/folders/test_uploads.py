@@ -43,7 +43,7 @@ def test_archives_cannot_escape_or_expand_past_the_limit(hub, folder, tmp_path):
     (folder / "chat_template.jinja").symlink_to(tmp_path / "secret")
     assert "is a link" in upload(content=tarred(folder, "w"))[1]
     assert upload(content=zipped({WEIGHTS: bytes(9 << 20)}))[0] == upload(content=b"PK" + bytes(9 << 20))[0] == 413
-    assert "GGUF file" in upload(content=b"GGUF" + bytes(99))[1]
+    assert "cut short or damaged" in upload(content=b"GGUF" + bytes(99))[1]
     assert "not a whole" in upload(content=zipped({WEIGHTS: b"abc"})[:-9])[1]
     assert not outside.parent.exists() and not any((hub.data_dir / "tmp").iterdir())
 

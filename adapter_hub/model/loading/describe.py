@@ -66,4 +66,6 @@ def describe(model: Any, plan: LoadPlan, requested: str, quant: str) -> BaseInfo
         head=stems[head],
         tied=table.weight.data_ptr() == head.weight.data_ptr(),
         end_ids=(end_ids,) if isinstance(end_ids, int) else tuple(end_ids or ()),
+        model_type=model.config.model_type,
+        head_dim=next((size for m in model.modules() if type(size := getattr(m, "head_dim", None)) is int), 0),
     )
