@@ -44,12 +44,16 @@ class AdaptedModule(Struct):
     rank: int = 0
     scale: float = 1.0
     token_ids: tuple[int, ...] = ()
+    is_parameter: bool = False  # it was targeted by target_parameters
+    experts: int = 0  # how many pairs are packed into a and b, each of `rank`
+    by_expert: bool = False  # b's columns are in Unsloth's older order: each expert's together
 
 
 class Manifest(Struct, frozen=True):
     modules: dict[str, AdaptedModule]  # by stem
     tensor_count: int
     ties_tables: bool
+    peft_release: tuple[int, ...] = ()
 
 
 @dataclass(frozen=True)
@@ -79,6 +83,17 @@ class BaseModule(Struct, frozen=True):
     outputs: int
 
 
+class BaseParameter(Struct, frozen=True):
+    """A weight that has no linear module: one projection of all of a layer's experts, or its router's."""
+
+    path: str
+    inputs: int
+    outputs: int
+    experts: int = 0  # 0 for a router
+    transposed: bool = False  # stored as [experts, in, out]
+    interleaved: bool = False  # gate's and up's outputs alternate
+
+
 class Tower(Struct, frozen=True):
     """The part of a base that reads images, with its projector."""
 
@@ -106,6 +121,7 @@ class BaseInfo(Struct, frozen=True):
     tower: Tower | None = None
     model_type: str = ""
     head_dim: int = 0
+    parameters: dict[str, BaseParameter] = {}  # by stem
 
     @property
     def all_modules(self) -> dict[str, BaseModule]:

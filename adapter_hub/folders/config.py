@@ -7,6 +7,7 @@ import msgspec
 import regex
 
 from adapter_hub.errors import AdapterRefused
+from adapter_hub.folders.expert_keys import LAYOUT_OPTIONS, is_expert_target
 
 Rank = Annotated[int, msgspec.Meta(ge=1, le=1 << 20)]
 Alpha = Annotated[float, msgspec.Meta(ge=-1e9, le=1e9)]
@@ -35,7 +36,6 @@ REFUSED_OPTIONS = {
     "use_qalora": ("QALoRA", _CANNOT_MERGE),
     "layer_replication": ("layer_replication", _CANNOT_MERGE),
     "arrow_config": ("Arrow routing", "Add each of the adapters that it routes between."),
-    "target_parameters": ("target_parameters (LoRA on raw parameters, such as fused experts)", MERGE),
     "use_bdlora": ("BD-LoRA", MERGE),
     "kasa_config": ("KaSA", MERGE),
 }
@@ -90,6 +90,7 @@ class LoraConfig(msgspec.Struct):
     rank_pattern: dict[str, Rank] = {}
     alpha_pattern: dict[str, Alpha] = {}
     target_modules: list[str] | str = []
+    target_parameters: list[str] = []
     layers_to_transform: list[int] | int | None = None
     modules_to_save: list[str] = []
     trainable_token_indices: TokenIds | dict[str, TokenIds] = []
@@ -156,6 +157,11 @@ def parse_config(raw: dict[str, Any]) -> LoraConfig:
     for option, (feature, cure) in REFUSED_OPTIONS.items():
         if raw.get(option):
             raise AdapterRefused(f"This adapter uses {feature}, which plain LoRA would get wrong. {cure}")
+    if other := next((name for name in config.target_parameters if not is_expert_target(name)), None):
+        raise AdapterRefused(
+            f"target_parameters names {other[:200]}, and the hub adds LoRA to no raw parameter but the experts' "
+            f"projections and their router. {MERGE}"
+        )
     if config.bias != "none":
         raise AdapterRefused(f"This adapter has bias={config.bias!r}, so it trained the base's own biases. {MERGE}")
     _check_initialisation(config.init_lora_weights)
@@ -163,5 +169,5 @@ def parse_config(raw: dict[str, Any]) -> LoraConfig:
 
 
 def unknown_options(raw: dict[str, Any]) -> list[str]:
-    known = {*LoraConfig.__struct_fields__, *HARMLESS_OPTIONS}
+    known = {*LoraConfig.__struct_fields__, *HARMLESS_OPTIONS, *LAYOUT_OPTIONS}
     return [key for key, value in raw.items() if value and key not in known]

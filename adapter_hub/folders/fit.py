@@ -7,6 +7,8 @@ from msgspec import Struct
 
 from adapter_hub.core.adapters import SCORE, BaseInfo, Manifest
 from adapter_hub.core.models import BaseMatch
+from adapter_hub.folders.expert_keys import ROUTERS
+from adapter_hub.folders.experts import place_of
 from adapter_hub.folders.manifest import EMBEDDINGS, HEADS, leaf_of
 
 
@@ -18,6 +20,8 @@ class Need(Struct, frozen=True, omit_defaults=True):
     table_rows: int = 0
     shares_table: bool = False
     token_ids: tuple[int, ...] = ()
+    experts: int = 0
+    needs_module: bool = False  # DoRA or a bias, on what a base may hold as a bare parameter
 
 
 Layout = dict[str, Need]  # by stem
@@ -33,7 +37,9 @@ def layout_of(manifest: Manifest) -> Layout:
             shared = "table" in tensors or manifest.ties_tables
             layout[stem] = Need(*sizes, table.shape[0] if table else 0, shared, module.token_ids)
         else:
-            layout[stem] = Need(tensors["a"].shape[1], tensors["b"].shape[0])
+            needs_module = len(tensors) > 2 and (".experts." in stem or leaf_of(stem) in ROUTERS)
+            sizes = tensors["a"].shape[1], tensors["b"].shape[0]
+            layout[stem] = Need(*sizes, experts=module.experts, needs_module=needs_module)
     return layout
 
 
@@ -54,6 +60,28 @@ def vocab_sizes(layout: Layout, base: BaseInfo) -> tuple[int, int]:
     )
 
 
+def _misfit_of_parameters(layout: Layout, base: BaseInfo) -> str | None:
+    forms: dict[str, bool] = {}
+    directions = set()
+    for stem, need in layout.items():
+        if not (place := place_of(stem, base)):
+            continue
+        target, is_whole = base.parameters[place.stem], place.expert is None
+        if need.needs_module:
+            return f"its {stem} has DoRA or a bias, which experts and routers do not take"
+        if forms.setdefault(place.stem, is_whole) != is_whole:
+            return f"it has LoRA for {place.stem} both as a whole and for single experts"
+        if need.experts != target.experts * is_whole or (place.expert or 0) > max(target.experts - 1, 0):
+            theirs = f"{need.experts or 1} experts at the rank in its config" if is_whole else "a later expert"
+            return f"its {stem} is for {theirs}, and the base has {target.experts}"
+        widths, own = (need.inputs, need.outputs), (target.inputs, len(place.outputs))
+        if need.experts and own != own[::-1]:  # an older PEFT swapped the two
+            directions.add(widths == own)
+        if len(directions) > 1 or not (widths == own or (need.experts and widths == own[::-1])):
+            return f"its {stem} has widths {widths[0]} -> {widths[1]}, and the base's has {own[0]} -> {own[1]}"
+    return None
+
+
 def misfit(layout: Layout, base: BaseInfo) -> str | None:
     modules = base.all_modules
     for stem, need in layout.items():
@@ -62,7 +90,9 @@ def misfit(layout: Layout, base: BaseInfo) -> str | None:
                 return f"its score head has width {need.inputs}, and the base has {base.width}"
             continue
         module = modules.get(stem)
-        if module is None:
+        if place_of(stem, base):
+            continue
+        if module is None or need.experts:
             return f"the base has no module {stem}"
         if leaf_of(stem) in EMBEDDINGS and stem != base.embedding:
             return f"{stem} is not the base's embedding table"
@@ -79,7 +109,7 @@ def misfit(layout: Layout, base: BaseInfo) -> str | None:
         added = {token for token in need.token_ids if token >= rows}
         if added and max(added) >= rows + len(added):
             return f"it trains token {max(added)}, and the embeddings before that were not saved"
-    return None
+    return _misfit_of_parameters(layout, base)
 
 
 def explain_misfit(name: str, layout: Layout, trained_on: str | None, base: BaseInfo) -> str:
@@ -92,7 +122,8 @@ def explain_misfit(name: str, layout: Layout, trained_on: str | None, base: Base
         )
     cure = "Merge it with the code that trained it, and serve the result as --base."
     modules = base.all_modules
-    if unknown := next((stem for stem in layout if stem != SCORE and stem not in modules), None):
+    strangers = (stem for stem in layout if stem != SCORE and stem not in modules and not place_of(stem, base))
+    if unknown := next(strangers, None):
         nearest = difflib.get_close_matches(unknown, modules, n=1, cutoff=0)[0]
         cure = (
             f"If its tensors are only named differently, rename them after the base's modules, such as "

@@ -78,6 +78,8 @@ def contradictions(raw_config: Json, manifest: Manifest) -> list[str]:
     leaves = {leaf_of(stem) for stem in modules}
     if SCORE in modules:  # PEFT lists every name that a classifier's head can have
         leaves |= {"classifier", "pre_classifier"}
+    if "gate_up_proj" in leaves:  # Unsloth leaves in target_modules the names that it made that parameter of
+        leaves |= {"gate_proj", "up_proj"}
     roles = {role for module in modules.values() for role in module.tensors}
     warnings = [
         f"adapter_config.json does not set {option}, but the weights file has those tensors, and they are applied."
@@ -87,7 +89,7 @@ def contradictions(raw_config: Json, manifest: Manifest) -> list[str]:
     for option, names in (("target_modules", config.target_modules), ("modules_to_save", config.modules_to_save)):
         if isinstance(names, list) and (missing := sorted({leaf_of(name) for name in names} - leaves)):
             warnings.append(f"{option} names {', '.join(missing)[:200]}, for which the file has no tensors.")
-    paths = (split_key(module.tensors["a"].key)[0] for module in modules.values() if module.rank)
+    paths = (split_key(one.tensors["a"].key)[0] for one in modules.values() if one.rank and not one.is_parameter)
     spellings = ((path.removeprefix("base_model.model."), f"model.{module_stem(path)}") for path in paths)
     if config.target_modules and (left_out := first_untargeted(raw_config, spellings)):
         warnings.append(f"adapter_config.json leaves out modules with tensors, such as {left_out}. All are applied.")

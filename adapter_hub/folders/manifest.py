@@ -1,5 +1,6 @@
 """Maps every tensor to a module and a role, or refuses the adapter."""
 
+import math
 import re
 from collections import Counter, defaultdict
 from typing import Any
@@ -8,6 +9,7 @@ from adapter_hub.core.adapters import SCORE, AdaptedModule, Manifest, Role, Tens
 from adapter_hub.core.models import WeightFacts
 from adapter_hub.errors import AdapterRefused
 from adapter_hub.folders.config import MERGE, LoraConfig, parse_config, unknown_options
+from adapter_hub.folders.expert_keys import BY_EXPERT, b_layout, layout_warnings, parameter_paths, peft_release
 from adapter_hub.folders.tensor_file import Buffer, is_finite, is_zero, read_header
 
 EMBEDDINGS = ("embed_tokens", "wte", "word_embeddings", "embed_in", "tok_embeddings", "embeddings")
@@ -51,16 +53,25 @@ def read_manifest(raw_config: dict[str, Any], buffer: Buffer) -> Manifest:
     copied = {leaf_of(name) for name in config.modules_to_save}
     tensors: dict[str, dict[Role, TensorRef]] = defaultdict(dict)
     paths = {}
-    for ref in refs:
-        path, role = split_key(ref.key)
-        stem = module_stem(path)
-        paths[stem] = path.removeprefix("base_model.model.")
+    named = [(ref, *split_key(ref.key)) for ref in refs]
+    parameters = parameter_paths({path for _, path, _ in named}, config.target_parameters)
+    parameter_stems = set()
+    for ref, path, role in named:
+        stem = module_stem(parameters.get(path, path).removesuffix(".weight"))
+        paths[stem] = parameters.get(path, path).removeprefix("base_model.model.")
+        if path in parameters:
+            parameter_stems.add(stem)
         role = role or ("own_table" if leaf_of(stem) in copied else "table")
         twin = tensors[stem].setdefault(role, ref)
         # PEFT writes a resized table under two keys. Any other repeat is two adapters in one file.
         if twin is not ref and bytes(buffer[twin.start : twin.end]) != bytes(buffer[ref.start : ref.end]):
             raise AdapterRefused(f"{twin.key} and {ref.key} are the same weight. Save one adapter in each folder.")
-    modules = {stem: _check_module(stem, paths[stem], found, config) for stem, found in tensors.items()}
+    modules = {
+        stem: _check_parameter(stem, paths[stem], found, config, raw_config)
+        if stem in parameter_stems
+        else _check_module(stem, paths[stem], found, config)
+        for stem, found in tensors.items()
+    }
     if SCORE in tensors and tensors[SCORE].keys() != {"own_table"}:
         raise AdapterRefused(
             "This classifier has LoRA on its score head, whose random first weights were not saved. "
@@ -72,7 +83,7 @@ def read_manifest(raw_config: dict[str, Any], buffer: Buffer) -> Manifest:
             raise AdapterRefused(f"modules_to_save names {name}, but its trained weight is missing. Save it again.")
     if config.trainable_token_indices and not any("rows" in found for found in tensors.values()):
         raise AdapterRefused("trainable_token_indices is set, but the trained rows are missing. Save it again.")
-    return Manifest(modules, len(refs), config.ensure_weight_tying)
+    return Manifest(modules, len(refs), config.ensure_weight_tying, peft_release(raw_config))
 
 
 def _expect(ref: TensorRef, shape: tuple[int | None, ...]) -> None:
@@ -83,6 +94,23 @@ def _expect(ref: TensorRef, shape: tuple[int | None, ...]) -> None:
             f"The tensor {ref.key} has shape {list(ref.shape)}, where adapter_config.json and the other tensors "
             f"call for [{wanted}]. Use the config that was saved with these weights, and a save that is not sharded."
         )
+
+
+def _check_parameter(
+    stem: str, path: str, tensors: dict[Role, TensorRef], config: LoraConfig, raw_config: dict[str, Any]
+) -> AdaptedModule:
+    """All experts' pairs are packed along the rank: A is [experts * rank, in], and B [out, experts * rank]."""
+    if tensors.keys() != {"a", "b"}:
+        raise AdapterRefused(f"{path} must have a lora_A and a lora_B, and nothing else. Save the adapter again.")
+    is_router = path.endswith(".weight")
+    rank, scale = config.rank_and_scale((path, *(start + stem + ".weight" * is_router for start in ("model.", ""))))
+    experts = 1 if is_router else max(1, math.prod(tensors["a"].shape[:1]) // rank)
+    _expect(tensors["a"], (experts * rank, None))
+    _expect(tensors["b"], (None, experts * rank))
+    by_expert = not is_router and b_layout(raw_config, leaf_of(stem)) == BY_EXPERT
+    return AdaptedModule(
+        tensors, rank, scale, is_parameter=True, experts=0 if is_router else experts, by_expert=by_expert
+    )
 
 
 def _check_module(stem: str, path: str, tensors: dict[Role, TensorRef], config: LoraConfig) -> AdaptedModule:
@@ -132,11 +160,12 @@ def examine(raw_config: dict[str, Any], manifest: Manifest, buffer: Buffer) -> W
             raise AdapterRefused(f"The tensor {ref.key} holds NaN or infinity. Use a checkpoint from before that.")
     roles = {role for module in modules.values() for role in module.tensors}
     loras = [module for module in modules.values() if module.rank]
-    leaves = {leaf_of(stem) for stem in modules}
+    leaves = {leaf_of(re.sub(r"\.\d+$", "", stem)) for stem in modules}
     warnings = [
         f"adapter_config.json sets {key}, which this release does not know and does not apply."
         for key in unknown_options(raw_config)
     ]
+    warnings += layout_warnings(raw_config, {leaf_of(stem) for stem, module in modules.items() if module.experts})
     if roles <= {"a", "b"} and all(is_zero(buffer, m.tensors["b"]) or is_zero(buffer, m.tensors["a"]) for m in loras):
         warnings.append("All of lora_B is zero, so this adapter changes nothing. Was it saved before training?")
     features = {
@@ -144,6 +173,8 @@ def examine(raw_config: dict[str, Any], manifest: Manifest, buffer: Buffer) -> W
         "dora": "magnitude" in roles,
         "lora_bias": "bias" in roles,
         "patterns": config.rank_pattern or config.alpha_pattern,
+        "experts": any(".experts." in stem for stem in modules),
+        "experts_grouped_by_expert": any(module.by_expert for module in loras),
         "embedding": leaves.intersection(EMBEDDINGS),
         "head": leaves.intersection(HEADS),
         "trainable_tokens": "rows" in roles,

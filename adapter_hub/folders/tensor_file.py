@@ -67,6 +67,14 @@ def bits_of(buffer: Buffer, ref: TensorRef) -> np.ndarray:
     return np.frombuffer(buffer, _FLOATS[ref.dtype][0], math.prod(ref.shape), ref.start).reshape(ref.shape)
 
 
+def values_of(buffer: Buffer, ref: TensorRef) -> np.ndarray:
+    """In float32. It may be a view of the buffer."""
+    bits = bits_of(buffer, ref)
+    if ref.dtype == "BF16":  # the high half of a float32, which numpy has no type for
+        return (bits.astype("<u4") << 16).view("<f4")
+    return bits.view(f"<f{bits.itemsize}").astype("<f4", copy=False)
+
+
 def is_finite(buffer: Buffer, ref: TensorRef) -> bool:
     exponent, bits = _FLOATS[ref.dtype][1], bits_of(buffer, ref).ravel()
     return not any(((part & exponent) == exponent).any() for part in np.array_split(bits, bits.size // 2**22 + 1))

@@ -1,11 +1,13 @@
 """An adapter's tensors, and the plain arithmetic that applies them."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 
 import torch
 from torch import Tensor
 
 from adapter_hub.core.adapters import SCORE, AdapterData, BaseInfo, Role, TensorRef
+from adapter_hub.folders.experts import ParameterLora, parameter_loras, plain_modules
+from adapter_hub.folders.tensor_file import values_of
 from adapter_hub.model.weights import rows_at_once
 
 _DTYPES = {"F64": torch.float64, "F32": torch.float32, "F16": torch.float16, "BF16": torch.bfloat16}
@@ -21,7 +23,7 @@ class Lora:
 
     @property
     def rank(self) -> int:
-        return self.a.shape[0]
+        return self.a.shape[-2]
 
     @property
     def scaled_bias(self) -> Tensor | None:
@@ -81,6 +83,7 @@ class AdapterWeights:
     projections: dict[str, Lora]  # by stem
     embedding: TableEdits
     head: TableEdits
+    parameters: dict[str, Lora] = field(default_factory=dict)  # experts and routers: a and b are [experts or 1, ...]
 
 
 def _view(data: AdapterData, ref: TensorRef) -> Tensor:
@@ -89,10 +92,18 @@ def _view(data: AdapterData, ref: TensorRef) -> Tensor:
     return torch.frombuffer(data.buffer, dtype=dtype, count=count, offset=ref.start).view(*ref.shape)
 
 
+def _stacked(data: AdapterData, lora: ParameterLora) -> Lora:
+    if lora.whole:
+        a, b = lora.unpacked(lambda ref: _view(data, ref))
+        return Lora(a, b, lora.whole.scale)
+    a, b = lora.scaled(lambda ref: values_of(data.buffer, ref))
+    return Lora(torch.from_numpy(a), torch.from_numpy(b), 1.0)
+
+
 def read_adapter(data: AdapterData, base: BaseInfo) -> AdapterWeights:
     loras: dict[str, Lora] = {}
     tensors: dict[str, dict[Role, Tensor]] = {base.embedding: {}, base.head: {}}
-    for stem, module in data.manifest.modules.items():
+    for stem, module in plain_modules(data.manifest, base).items():
         found = tensors[stem] = {role: _view(data, ref) for role, ref in module.tensors.items()}
         if "a" in found:
             loras[stem] = Lora(found["a"], found["b"], module.scale, found.get("bias"), found.get("magnitude"))
@@ -113,4 +124,5 @@ def read_adapter(data: AdapterData, base: BaseInfo) -> AdapterWeights:
     embedding, head = edits(base.embedding, base.head), edits(base.head, base.embedding)
     if SCORE in tensors:  # a label's logit is then its log-probability less that of the last row
         head = TableEdits(table=torch.nn.functional.pad(tensors[SCORE]["own_table"], (0, 0, 0, 1)), classifies=True)
-    return AdapterWeights(loras, embedding, head)
+    parameters = {stem: _stacked(data, lora) for stem, lora in parameter_loras(data.manifest, base).items()}
+    return AdapterWeights(loras, embedding, head, parameters=parameters)

@@ -9,19 +9,20 @@ from torch import Tensor, nn
 
 from adapter_hub.core.adapters import BaseInfo
 from adapter_hub.model.adapters.lora import AdapterWeights, AppliedLora
+from adapter_hub.model.adapters.routed import RoutedLoras
 from adapter_hub.model.adapters.tables import Embedding, Head
 from adapter_hub.model.weights import dense, weight_of
 
 Forward = Callable[[Tensor], Tensor]
-Patch = Callable[[Tensor, Forward], Tensor]  # a module's input and its own forward, to its new output
+Patch = Callable[..., Any]  # a module's input, its own forward and its other arguments, to its new output
 
 
 def patched(patches: dict[nn.Module, Patch]) -> AbstractContextManager[None]:
     return with_forwards({module: _bound(patch, module.forward) for module, patch in patches.items()})
 
 
-def _bound(patch: Patch, forward: Forward) -> Forward:
-    return lambda x: patch(x, forward)
+def _bound(patch: Patch, forward: Forward) -> Callable[..., Any]:
+    return lambda x, *more, **named: patch(x, forward, *more, **named)
 
 
 @contextmanager
@@ -56,7 +57,9 @@ def adapter_patches(model: Any, info: BaseInfo, weights: AdapterWeights) -> tupl
     if weights.head and not weights.head.classifies:
         parts.append(head := Head(weights.head, table, lambda: dense(weight_of(output))))
         patches[output] = lambda hidden, forward: head(hidden, forward, output.bias)
-    return patches, sum(part.size for part in parts)
+    routed = RoutedLoras(model, info)
+    routed_size = routed.install("", routed.stage(weights.parameters))
+    return patches | routed.for_every_row(""), routed_size + sum(part.size for part in parts)
 
 
 def embedding_scale(embedding: Any) -> Tensor:

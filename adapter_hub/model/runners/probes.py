@@ -12,6 +12,8 @@ from adapter_hub.core.jobs import Job
 from adapter_hub.core.steps import Chunk, blocks_for
 from adapter_hub.model.adapters.lora import AdapterWeights, Lora, TableEdits
 
+_PARAMETERS_IN_A_LAYER = 3
+
 
 @dataclass(frozen=True)
 class _Installed:
@@ -26,16 +28,23 @@ def probe_job(digest: str | None, prompt: list[int], **options: Any) -> Job:
 def probe_weights(info: BaseInfo, rank: int, seed: int, strength: float = 0.2) -> AdapterWeights:
     """LoRA on every projection, which adds about `strength` times its input's size to each output."""
     generator = torch.Generator().manual_seed(seed)
-    loras = {
-        stem: Lora(
-            a=torch.randn(rank, module.inputs, generator=generator) / module.inputs**0.5,
-            b=torch.randn(module.outputs, rank, generator=generator) * strength / 2 / rank**0.5,
+
+    def lora(inputs: int, outputs: int, *experts: int) -> Lora:
+        return Lora(
+            a=torch.randn(*experts, rank, inputs, generator=generator) / inputs**0.5,
+            b=torch.randn(*experts, outputs, rank, generator=generator) * strength / 2 / rank**0.5,
             scale=2.0,
         )
+
+    loras = {
+        stem: lora(module.inputs, module.outputs)
         for stem, module in info.modules.items()
         if stem not in (info.embedding, info.head)
     }
-    return AdapterWeights(loras, TableEdits(), TableEdits())
+    # One layer's experts and router: LoRA on all of a real base's would take gigabytes.
+    first = list(info.parameters.items())[:_PARAMETERS_IN_A_LAYER]
+    parameters = {stem: lora(one.inputs, one.outputs, one.experts or 1) for stem, one in first}
+    return AdapterWeights(loras, TableEdits(), TableEdits(), parameters=parameters)
 
 
 @contextmanager
