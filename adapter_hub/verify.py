@@ -3,8 +3,9 @@
 import dataclasses
 import gc
 import tempfile
+from collections.abc import Callable
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 from huggingface_hub import try_to_load_from_cache
@@ -46,8 +47,8 @@ def _is_stored_quantized(source: str) -> bool:
     return hasattr(AutoConfig.from_pretrained(source), "quantization_config")
 
 
-def _reference_model(plan: LoadPlan, folder: Path) -> Any:
-    model = load_with_transformers(plan, plan.quant == "nf4" and not _is_stored_quantized(plan.name))
+def _reference_model(plan: LoadPlan, folder: Path, labels: int | None) -> Any:
+    model = load_with_transformers(plan, plan.quant == "nf4" and not _is_stored_quantized(plan.name), labels)
     for module in model.modules():
         if hasattr(module, "support_avx512bf16_for_cpu"):
             module.support_avx512bf16_for_cpu = False  # its repacking would make DoRA silently wrong
@@ -60,6 +61,44 @@ def _logprobs(model: Any, ids: torch.Tensor) -> torch.Tensor:
     """Of each token after the first.  ids: [1, tokens]."""
     logits = model(input_ids=ids).logits[0, :-1].float()
     return logits.log_softmax(-1).gather(1, ids[0, 1:, None])[:, 0].cpu()
+
+
+def _score_logits(model: Any, ids: torch.Tensor) -> torch.Tensor:
+    model.config.get_text_config().pad_token_id = None  # the hub has taken the padding off
+    return model(input_ids=ids).logits[0].float().cpu()
+
+
+class _Asked(NamedTuple):
+    ids: list[int]
+    values: torch.Tensor  # the hub's
+    read: int  # how many of them came from reading the prompt
+    measure: Callable[[Any, torch.Tensor], torch.Tensor]  # the same values, from a reference model
+
+
+def _prompt(client: Client, model: str, text: str, **options: bool) -> list[int]:
+    try:
+        messages = [{"role": "user", "content": text}]
+        return client.post("/apply-template", model=model, messages=messages, **options)["tokens"]
+    except HubError as error:
+        if error.status != 400:
+            raise
+        return client.post("/tokenize", model=model, content=text, add_special=True)["tokens"]  # it has no template
+
+
+def _written(client: Client, model: str, text: str) -> _Asked:
+    prompt = _prompt(client, model, text)
+    scored = client.post("/v1/completions", model=model, prompt=prompt, max_tokens=0, echo=True, logprobs=0)
+    options = {"n_predict": _NEW_TOKENS, "temperature": 0, "n_probs": 1, "ignore_eos": True, "stop": []}
+    written = client.post("/completion", model=model, prompt=prompt, **options)["completion_probabilities"]
+    served = scored["choices"][0]["logprobs"]["token_logprobs"][1:] + [token["logprob"] for token in written]
+    return _Asked(prompt + [token["id"] for token in written], torch.tensor(served), len(prompt), _logprobs)
+
+
+def _classified(client: Client, model: str, text: str) -> _Asked:
+    prompt = _prompt(client, model, text, add_generation_prompt=False)
+    reply = client.post("/v1/classify", model=model, input=prompt)
+    logits = reply["data"][0]["logits"]
+    return _Asked(prompt[: reply["usage"]["prompt_tokens"]], torch.tensor(logits), len(logits), _score_logits)
 
 
 def _unquantized_plan(plan: LoadPlan, named: str | None, parameters: int) -> LoadPlan:
@@ -85,43 +124,36 @@ def verify(
     if not record["versions"]:
         raise BadRequest(f"{name} is the base. Name an adapter.")
     model = f"{record['name']}@{record['version']}" if record["version"] else name
-    try:
-        prompt = client.post("/apply-template", model=model, messages=[{"role": "user", "content": text}])["tokens"]
-    except HubError as error:
-        if error.status != 400:
-            raise
-        prompt = client.post("/tokenize", model=model, content=text, add_special=True)["tokens"]  # it has no template
     base = next(base for base in client.get("/admin/status")["bases"] if base["name"] == record["base"])
-    scored = client.post("/v1/completions", model=model, prompt=prompt, max_tokens=0, echo=True, logprobs=0)
-    options = {"n_predict": _NEW_TOKENS, "temperature": 0, "n_probs": 1, "ignore_eos": True, "stop": []}
-    written = client.post("/completion", model=model, prompt=prompt, **options)["completion_probabilities"]
-    served = torch.tensor(scored["choices"][0]["logprobs"]["token_logprobs"][1:] + [t["logprob"] for t in written])
+    is_classifier = "classifier" in record["report"]["features"]
+    asked = (_classified if is_classifier else _written)(client, model, text)
+    served, labels = asked.values, len(asked.values) if is_classifier else None
 
     device = device or ("cuda" if torch.cuda.is_available() else "cpu")
-    ids = torch.tensor([prompt + [token["id"] for token in written]], device=device)
+    ids = torch.tensor([asked.ids], device=device)
     plan = LoadPlan(source or base["source"], "transformers", ids.device, getattr(torch, base["dtype"]), base["quant"])
     with tempfile.TemporaryDirectory() as folder, torch.no_grad():
         client.export(model, Path(folder))
-        reference = _reference_model(plan, Path(folder))
-        difference = (served - _logprobs(reference, ids)).abs()
+        reference = _reference_model(plan, Path(folder), labels)
+        difference = (served - asked.measure(reference, ids)).abs()
         with reference.disable_adapter():
-            from_base = (served - _logprobs(reference, ids)).abs().max().item()
+            from_base = (served - asked.measure(reference, ids)).abs().max().item()
         parameters = reference.num_parameters()
         del reference
         from_unquantized, why_not = difference, None
         if plan.quant != "none" or unquantized:
             try:
-                reference = _reference_model(_unquantized_plan(plan, unquantized, parameters), Path(folder))
-                from_unquantized = (served - _logprobs(reference, ids)).abs()
+                reference = _reference_model(_unquantized_plan(plan, unquantized, parameters), Path(folder), labels)
+                from_unquantized = (served - asked.measure(reference, ids)).abs()
             except (NotMeasured, OSError, torch.OutOfMemoryError) as error:
                 why_not = " ".join(str(error).split())
     largest = difference.max().item()
     return {
         "model": model,
         "digest": record["digest"],
-        "tokens": len(served),
-        "prefill_difference": difference[: len(prompt)].max().item(),
-        "decode_difference": difference[len(prompt) :].max().item(),
+        "tokens": len(asked.ids) if is_classifier else len(served),
+        "prefill_difference": difference[: asked.read].max().item(),
+        "decode_difference": None if is_classifier else difference[asked.read :].max().item(),
         "difference_from_base": from_base,
         "precision": base["precision"],
         "difference_from_unquantized": None if why_not else from_unquantized.max().item(),

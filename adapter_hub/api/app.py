@@ -12,7 +12,7 @@ from litestar.routes import HTTPRoute
 
 from adapter_hub import __version__
 from adapter_hub.api.admin import catalog, evaluations, status
-from adapter_hub.api.dialects import chat, completions, decisions, llama, models, score, tokens
+from adapter_hub.api.dialects import chat, classify, completions, decisions, llama, models, score, tokens
 from adapter_hub.api.dialects.anthropic import routes as anthropic
 from adapter_hub.api.dialects.responses import routes as responses
 from adapter_hub.api.http import wire
@@ -30,6 +30,7 @@ DIALECTS = (
     tokens,
     decisions,
     score,
+    classify,
     models,
     catalog,
     evaluations,

@@ -83,7 +83,7 @@ def _print_comparison(result: dict[str, Any]) -> None:
     out.print(f"{result['model']} {verdict} PEFT on the base as it is served.", style="bold")
     labels = ("prefill_difference", "decode_difference", "tolerance", "difference_from_base")
     facts = {"precision": result["precision"], "tokens": result["tokens"]}
-    facts |= {label.replace("_", " "): f"{result[label]:.2g}" for label in labels}
+    facts |= {label.replace("_", " "): f"{result[label]:.2g}" for label in labels if result[label] is not None}
     if why_not := result["unquantized_not_measured"]:
         facts["from PEFT unquantized"] = f"not measured: {why_not}"
     else:

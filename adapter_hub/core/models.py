@@ -9,6 +9,7 @@ from adapter_hub.errors import BadRequest
 
 TokenCount = Annotated[int, Meta(ge=0, le=2**53)]
 Think = Literal["auto", "empty", "native"]
+ProblemType = Literal["single_label_classification", "multi_label_classification", "regression"]
 BaseMatch = Literal["same", "family", "different", "unknown"]
 
 
@@ -41,6 +42,8 @@ class ModelSettings(SamplingOptions, kw_only=True, forbid_unknown_fields=True):
     max_tokens: Annotated[int, Meta(ge=1, le=2**53)] | None = None
     allow_control_tokens: bool = False
     decision_system: str | None = None
+    labels: list[str] = []  # a classifier's, in the order of its logits
+    problem_type: ProblemType | None = None
     description: str = ""
     pinned: bool = False
     keep_versions: Annotated[int, Meta(ge=1, le=2**31)] | None = None

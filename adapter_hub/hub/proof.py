@@ -13,9 +13,10 @@ from adapter_hub.folders.files import CONFIG, WEIGHTS
 from adapter_hub.folders.fit import compare_names, explain_misfit, untouched_layers, vocab_sizes
 from adapter_hub.folders.intake import Staged
 from adapter_hub.folders.precision import note_precision
+from adapter_hub.hub.classification import classification_of, labels_of, plan_classification
 from adapter_hub.hub.hub import Hub
 from adapter_hub.hub.models import Model
-from adapter_hub.hub.requests import Request, plan
+from adapter_hub.hub.requests import Plan, Request, plan
 
 _PROBE_TEXT = "The captain set the field, and then wrote: int add(int a, int b) { return"
 _NO_SHIFT = 1e-3  # in logits; rounding alone stays below it in 32 bits
@@ -37,7 +38,12 @@ async def prove(hub: Hub, name: str, staged: Staged, settings: ModelSettings) ->
         )
     match = compare_names(facts.trained_on, info.name)
     layers_left = untouched_layers(staged.layout, info)
-    probe = await _probe(hub, model)
+    try:
+        probe = await (_probe(hub, model) if model.writes else _probe_classifier(hub, model))
+    except NonFiniteLogits:
+        raise AdapterRefused(
+            "With this adapter the model's logits are not finite. Use a checkpoint from before training diverged."
+        ) from None
     concerns = {
         f"It was trained on {facts.trained_on}, and this hub serves {info.name}. The shapes agree, but the answers "
         "are only those of training if the weights do too.": match == "different",
@@ -46,7 +52,10 @@ async def prove(hub: Hub, name: str, staged: Staged, settings: ModelSettings) ->
             layers_left > 0
         ),
         f"Its head has no rows for {model.reads - model.writes} added tokens: it can read them, but not write them.": (
-            model.reads > model.writes
+            model.reads > model.writes > 0
+        ),
+        "PEFT does not save a classifier's labels, so they are LABEL_0, LABEL_1 and so on. To name them, set labels.": (
+            not model.writes and not settings.labels and len(labels_of(model)) > 1
         ),
         "On the probe's prompt it moves no logit from the base's. Unless it only trained tokens that are not in "
         "that prompt, it changes nothing.": probe.max_logit_shift < _NO_SHIFT,
@@ -72,13 +81,24 @@ async def _probe(hub: Hub, model: Model) -> Probe:
     ids = ids[: model.base.backend.info.context - 1]
     request = Request(ids, SamplingOptions(temperature=0), 1, watch_ids=range(shared), use_cache=False)
     plans = await asyncio.to_thread(lambda: plan(bare, request) + plan(model, request))
-    try:
-        replies = await hub.start([dataclasses.replace(one, is_counted=False) for one in plans]).wait()
-    except NonFiniteLogits:
-        raise AdapterRefused(
-            "With this adapter the model's logits are not finite. Use a checkpoint from before training diverged."
-        ) from None
-    before, after = (np.array(reply.tokens[0].watched) for reply in replies)
+    replies = await hub.start([dataclasses.replace(one, is_counted=False) for one in plans]).wait()
+    return _distance(*(np.array(reply.tokens[0].watched) for reply in replies))
+
+
+async def _probe_classifier(hub: Hub, model: Model) -> Probe:
+    """The base has no such head, so it stands as one whose logits are all zero."""
+
+    def plans() -> list[Plan]:
+        ids = model.text.format.vocabulary.encode(_PROBE_TEXT)[: model.base.backend.info.context - 1]
+        return [dataclasses.replace(plan_classification(model, ids), is_counted=False)]
+
+    logits = np.array(classification_of((await hub.start(await asyncio.to_thread(plans)).wait())[0]).logits)
+    from_even = _distance(np.full(len(logits), -np.log(len(logits))), logits - np.logaddexp.reduce(logits))
+    return Probe(round(float(np.abs(logits).max()), 6), from_even.kl_divergence)
+
+
+def _distance(before: np.ndarray, after: np.ndarray) -> Probe:
+    """Between two rows of log-probabilities."""
     shift = after - before
     return Probe(
         max_logit_shift=round(float(np.abs(shift - shift.mean()).max()), 6),

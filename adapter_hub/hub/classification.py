@@ -1,0 +1,77 @@
+"""Classifiers and reward models: a score head's logits at the end of a text."""
+
+import dataclasses
+
+import numpy as np
+from msgspec import Struct
+
+from adapter_hub.core.adapters import SCORE
+from adapter_hub.core.jobs import Sampling
+from adapter_hub.errors import BadRequest
+from adapter_hub.hub.models import Model
+from adapter_hub.hub.reply import Reply
+from adapter_hub.hub.requests import Plan, RawPrompt, Request, check_fits, encode, plan, render
+from adapter_hub.text.chat import Chat
+
+
+class Classification(Struct):
+    label: str  # the one with the largest logit
+    labels: list[str]
+    logits: list[float]
+    probabilities: list[float] | None  # None for a regression
+
+
+def labels_of(model: Model) -> list[str]:
+    """Reads the adapter's header the first time."""
+    if model.writes or not model.adapter:
+        raise BadRequest(
+            f"{model.name} generates text, and has no score head. Name an adapter that was trained as SEQ_CLS, "
+            "or compare its continuations with POST /v1/score.",
+            "model",
+        )
+    count, named = model.adapter.manifest.modules[SCORE].tensors["own_table"].shape[0], model.settings.labels
+    if named and len(named) != count:
+        raise BadRequest(f"{model.name} has {count} logits, and its labels setting has {len(named)}. Set it again.")
+    return named or [f"LABEL_{index}" for index in range(count)]
+
+
+def _without_padding(model: Model, ids: list[int]) -> list[int]:
+    """transformers scores the last token that is not padding. Trainers pad with the end token if there is no other."""
+    form = model.text.format
+    pad = form.vocabulary.added.get(form.named_tokens.get("pad_token") or form.named_tokens.get("eos_token", ""))
+    end = len(ids)
+    while end > 1 and ids[end - 1] == pad:
+        end -= 1
+    return ids[:end]
+
+
+def plan_classification(model: Model, prompt: Chat | RawPrompt, background: bool = False) -> Plan:
+    """Renders and tokenizes, so call it off the event loop. A chat is read as finished, unless it says otherwise."""
+    outputs = len(labels_of(model)) + 1  # the runner adds a logit of zero
+    if isinstance(prompt, Chat):
+        opens_turn, continues = bool(prompt.add_generation_prompt), bool(prompt.continue_final_message)
+        chat = dataclasses.replace(prompt, add_generation_prompt=opens_turn, continue_final_message=continues)
+        ids = render(model, chat, contexts=1).ids
+    else:
+        if isinstance(prompt, str):
+            check_fits(model, prompt)
+        ids = encode(model, prompt)
+    request = Request(_without_padding(model, ids), max_tokens=1, watch_ids=range(outputs), background=background)
+    (planned,) = plan(dataclasses.replace(model, writes=outputs), request)
+    job = dataclasses.replace(planned.job, sampling=Sampling(), end_ids=frozenset(), vocab_limit=None)
+    return dataclasses.replace(planned, model=model, job=job, hidden=frozenset(range(outputs)))
+
+
+def classification_of(reply: Reply) -> Classification:
+    *logprobs, zero = reply.tokens[0].watched
+    logits, labels = np.array(logprobs) - zero, labels_of(reply.model)
+    problem = reply.model.settings.problem_type
+    # As transformers' pipeline: one logit, or one for each of several labels, is a sigmoid's.
+    is_sigmoid = len(logits) == 1 or problem == "multi_label_classification"
+    probabilities = np.exp(logits - (np.logaddexp(logits, 0) if is_sigmoid else np.logaddexp.reduce(logits)))
+    return Classification(
+        labels[int(logits.argmax())],
+        labels,
+        logits.tolist(),
+        None if problem == "regression" else probabilities.tolist(),
+    )
