@@ -12,6 +12,7 @@ from blake3 import blake3
 from tokenizers import Tokenizer
 
 from adapter_hub.errors import AdapterRefused
+from adapter_hub.folders.gguf.names import is_gguf, locate
 
 VOCABULARY_FILES = ("tokenizer.json", "tokenizer.model", "vocab.json")
 TOKENIZER_FILES = (
@@ -110,7 +111,13 @@ def load_pretrained(source: str) -> tuple[Vocabulary, Any]:
     """Returns transformers' tokenizer too."""
     from transformers import AutoTokenizer
 
-    loaded = AutoTokenizer.from_pretrained(source, trust_remote_code=False)
+    if is_gguf(source):
+        from adapter_hub.folders.gguf.file import GgufFile
+        from adapter_hub.folders.gguf.tokenizer import read_tokenizer
+
+        loaded = read_tokenizer(GgufFile(locate(source)))
+    else:
+        loaded = AutoTokenizer.from_pretrained(source, trust_remote_code=False)
     named = {name: token for name, token in loaded.special_tokens_map.items() if isinstance(token, str)}
     return Vocabulary(loaded.backend_tokenizer, named), loaded
 
