@@ -12,6 +12,7 @@ from adapter_hub.api.http.bodies import read_body
 from adapter_hub.api.http.service import Incoming, hub_of
 from adapter_hub.api.http.wire import Answer, Json
 from adapter_hub.hub.models import Model
+from adapter_hub.hub.recording import record
 from adapter_hub.hub.reply import Delta
 from adapter_hub.hub.requests import render
 
@@ -26,10 +27,11 @@ async def _read(request: Incoming) -> tuple[MessagesBody, Model]:
 async def create_message(request: Incoming) -> Answer:
     """Answer a conversation, as Anthropic's Messages API does."""
     body, model = await _read(request)
-    _, wanted = await asyncio.to_thread(body.request, wire.sorter_of(request))
+    chat, wanted = await asyncio.to_thread(body.request, wire.sorter_of(request))
     generation = await hub_of(request).generate(model, wanted)
     (reply,) = generation.replies
     events = MessageEvents(reply)
+    record(hub_of(request), events.body["id"], generation.replies, chat)
 
     def encode(delta: Delta) -> Iterator[bytes]:
         return (wire.event(event, event["type"]) for event in events.add(delta))

@@ -16,6 +16,7 @@ from adapter_hub.api.http.service import Incoming, hub_of
 from adapter_hub.api.http.wire import Answer, Json
 from adapter_hub.errors import Unsupported
 from adapter_hub.hub.models import Model
+from adapter_hub.hub.recording import record
 from adapter_hub.hub.requests import render
 
 
@@ -36,6 +37,7 @@ async def create_response(request: Incoming) -> Answer:
     generation = await hub.generate(model, turn.request)
     (reply,) = generation.replies
     events = ResponseEvents(turn.initial_response(reply), reply, turn.toolset.origins, body.timings_per_token)
+    record(hub, events.body["id"], generation.replies, turn.chat)
 
     def save() -> None:
         if body.store:
