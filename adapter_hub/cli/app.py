@@ -4,7 +4,20 @@ from typing import Annotated
 import typer
 
 from adapter_hub import __version__
-from adapter_hub.cli import adapters, bench, cache, changes, chat, checks, evals, serve, storage, transfer, watch
+from adapter_hub.cli import (
+    adapters,
+    bench,
+    cache,
+    changes,
+    chat,
+    checks,
+    evals,
+    serve,
+    storage,
+    traffic,
+    transfer,
+    watch,
+)
 from adapter_hub.doctor.command import doctor
 
 app = typer.Typer(no_args_is_help=True, add_completion=False, pretty_exceptions_enable=False)
@@ -28,6 +41,7 @@ _COMMANDS: dict[str, dict[str, Callable[..., None]]] = {
         "rollback": changes.rollback,
         "export": transfer.export,
         "watch": watch.watch,
+        "traffic": traffic.traffic,
     },
     "Try, check and compare": {
         "chat": chat.chat,

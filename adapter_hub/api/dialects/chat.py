@@ -3,7 +3,7 @@
 import asyncio
 from collections import Counter
 from collections.abc import AsyncIterator, Sequence
-from typing import Any
+from typing import Any, cast
 
 from litestar import delete, get, post
 from litestar.params import FromPath
@@ -22,6 +22,7 @@ from adapter_hub.api.http.service import Incoming, hub_of, service_of
 from adapter_hub.api.http.wire import Answer, Json
 from adapter_hub.core.jobs import Token
 from adapter_hub.hub.models import Model
+from adapter_hub.hub.recording import record
 from adapter_hub.hub.reply import Delta, Reply
 from adapter_hub.hub.requests import render
 from adapter_hub.text.chat import Chat
@@ -139,6 +140,7 @@ async def chat_completions(request: Incoming) -> Answer:
     )
     generation = await hub.generate(model, wanted)
     head = envelope("chatcmpl", "chat.completion", model)
+    record(hub, head["id"], generation.replies, cast(Chat, wanted.prompt))
     choices = _Choices(body, None if service_of(request).settings.llama_server_replies else "")
 
     def finish() -> Json:

@@ -18,6 +18,7 @@ from adapter_hub.api.http.service import Incoming, hub_of
 from adapter_hub.api.http.wire import Answer, Json
 from adapter_hub.errors import BadRequest, LimitExceeded, Unsupported
 from adapter_hub.hub.models import Model
+from adapter_hub.hub.recording import record
 from adapter_hub.hub.reply import Delta, Reply
 from adapter_hub.hub.requests import RawPrompt, check_text_length, encode
 
@@ -132,12 +133,16 @@ async def completion(request: Incoming) -> Answer:
     if body.echo:
         raise Unsupported("echo is not supported here. Use /v1/completions.", "echo")
     generation, choices = await start(request, body)
+    named = {}  # llama-server's reply has no id, and one that is recorded needs it for its feedback
+    if (model := generation.replies[0].model).settings.record:
+        named["id"] = envelope("cmpl", "text_completion", model)["id"]
+        record(hub_of(request), named["id"], generation.replies, choices.prompt_text)
 
     def events(delta: Delta) -> Iterator[bytes]:
-        return (wire.event(_result(step, body, choices)) for step in _steps(delta))
+        return (wire.event(_result(step, body, choices) | named) for step in _steps(delta))
 
     def whole() -> object:
-        results = [encoded(_result(reply.as_delta(), body, choices)) for reply in generation.replies]
+        results = [encoded(_result(reply.as_delta(), body, choices) | named) for reply in generation.replies]
         return results[0] if len(results) == 1 else results
 
     if body.stream:
@@ -153,6 +158,7 @@ async def either_completion(request: Incoming) -> Answer:
     generation, choices = await start(request, body)
     replies = generation.replies
     head = envelope("cmpl", "text_completion", replies[0].model)
+    record(hub_of(request), head["id"], replies, choices.prompt_text)
 
     def parts(delta: Delta) -> list[Json]:
         return [_result(step, body, choices) | {"choices": [choices.choice(step)]} for step in _steps(delta)]

@@ -11,6 +11,7 @@ from adapter_hub.api.dialects.messages import Messages, read_messages
 from adapter_hub.api.http import sending, wire
 from adapter_hub.api.http.bodies import read_body
 from adapter_hub.api.http.service import Incoming, hub_of
+from adapter_hub.api.http.users import honour_user, user_of
 from adapter_hub.api.http.wire import Answer, Json
 from adapter_hub.errors import BadRequest, LimitExceeded
 from adapter_hub.hub.reply import Reply
@@ -50,7 +51,10 @@ async def score(request: Incoming) -> Answer:
     names = body.models + [body.model] * bool(body.model) or [None]
     if len(names) * len(body.continuations) > MAX_PROMPTS:
         raise LimitExceeded(f"Models times continuations is over the limit of {MAX_PROMPTS}. Send several requests.")
-    models = [await (hub.models.exactly(name) if name else hub.models.resolve(None)) for name in names]
+    user = user_of(request)
+    models = [await (hub.models.exactly(name, user=user) if name else hub.models.resolve(None, user)) for name in names]
+    if any(model.is_split for model in models):
+        honour_user(request)
 
     def plans() -> list[Plan]:
         prompt = Chat(read_messages(body.messages, wire.sorter_of(request))) if body.messages else body.prompt or ""

@@ -15,6 +15,7 @@ import zstandard
 from adapter_hub.api.http.fields import FieldSorter, Neutral
 from adapter_hub.api.http.json_size import MAX_NODES, MAX_VALUES, check_json_size
 from adapter_hub.api.http.service import Incoming, service_of
+from adapter_hub.api.http.users import note_user
 from adapter_hub.core.files import decode_text
 from adapter_hub.errors import BadRequest, TooLarge, Unsupported
 from adapter_hub.settings import MIB
@@ -97,6 +98,7 @@ async def read_body(request: Incoming, kind: type[T], neutral: Neutral | None = 
     """Fields that `kind` lacks are refused, or named in a reply header as ignored."""
 
     def interpret(fields: dict[str, Any]) -> T:
+        note_user(request, fields)
         if not kind.__struct_config__.forbid_unknown_fields:
             FieldSorter(request.state.headers).sort(fields, kind.__struct_fields__, neutral or {})
         return convert(fields, kind)

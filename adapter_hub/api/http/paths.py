@@ -4,7 +4,9 @@ import re
 
 from adapter_hub.catalog.names import ACTIONS
 
-_VERSIONED = re.compile(r"/(chat/completions|responses|messages|models|systemone|score|(un)?load_lora_adapter)(/|$)")
+_VERSIONED = re.compile(
+    r"/(chat/completions|responses|messages|models|systemone|score|feedback|(un)?load_lora_adapter)(/|$)"
+)
 _UNVERSIONED = re.compile(r"/v1(/(health|completion|tokenize|detokenize|props|apply-template))")
 _NAMED = re.compile(rf"(/admin/adapters|/admin/aliases|/v1/models)/(.+?)(/(?:{'|'.join(ACTIONS)}))?", re.S)
 _SLASH = "~"  # never part of a name

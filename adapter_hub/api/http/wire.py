@@ -10,6 +10,7 @@ from litestar import Response
 
 from adapter_hub.api.http.fields import FieldSorter
 from adapter_hub.api.http.service import Incoming, hub_of
+from adapter_hub.api.http.users import honour_user, user_of
 from adapter_hub.errors import HubError
 from adapter_hub.hub.models import Model
 from adapter_hub.hub.reply import Reply
@@ -60,7 +61,9 @@ def sorter_of(request: Incoming) -> FieldSorter:
 
 
 async def choose_model(request: Incoming, reference: str | None) -> Model:
-    model = await hub_of(request).models.resolve(reference)
+    model = await hub_of(request).models.resolve(reference, user_of(request))
+    if model.is_split:
+        honour_user(request)
     request.state.log["model"] = model.reference
     request.state.headers["x-adapter-hub-model"] = model.reference.encode("ascii", "replace").decode()
     if model.digest:
