@@ -6,6 +6,7 @@ import random
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
 
+from adapter_hub.core.images import PlacedImage
 from adapter_hub.core.jobs import Job, Sampling
 from adapter_hub.core.models import SamplingOptions
 from adapter_hub.errors import BadRequest, GrammarFailed, LimitExceeded
@@ -44,6 +45,7 @@ class Request:
     stop_token_ids: Sequence[int] = ()
     skip_special_tokens: bool | None = None  # None hides the base's special tokens, and shows an adapter's own
     include_stop: bool = False  # keep the stop string or stop token in the text
+    images: tuple[PlacedImage, ...] = ()  # of a prompt that was rendered already, and is given as its ids
 
 
 @dataclass(frozen=True)
@@ -98,7 +100,12 @@ def check_ids(ids: Sequence[int], limit: int, param: str) -> None:
 
 def render(model: Model, chat: Chat, contexts: int = _COUNTED_CONTEXTS) -> Prompt:
     sizes.check_chat(chat, _context(model))
-    return model.text.format.render(chat, model.settings, lambda text: check_fits(model, text, contexts))
+
+    def check_count(tokens: int) -> None:
+        if tokens > contexts * _context(model):
+            raise sizes.too_long(f"its images take {tokens} tokens or more", _context(model))
+
+    return model.text.format.render(chat, model.settings, lambda text: check_fits(model, text, contexts), check_count)
 
 
 def encode(model: Model, prompt: RawPrompt, add_special_tokens: bool = True) -> list[int]:
@@ -108,13 +115,13 @@ def encode(model: Model, prompt: RawPrompt, add_special_tokens: bool = True) -> 
     return model.text.format.vocabulary.encode(prompt, add_special_tokens)
 
 
-def _read_prompt(model: Model, prompt: Chat | RawPrompt) -> tuple[list[int], Start]:
+def _read_prompt(model: Model, request: Request) -> Prompt:
+    prompt = request.prompt
     if isinstance(prompt, Chat):
-        rendered = render(model, prompt, contexts=1)
-        return rendered.ids, rendered.start
+        return render(model, prompt, contexts=1)
     if isinstance(prompt, str):
         check_fits(model, prompt)
-    return encode(model, prompt), Start("content", continues=True)
+    return Prompt("", encode(model, prompt), Start("content", continues=True), request.images)
 
 
 def _room(model: Model, ids: list[int], request: Request) -> int:
@@ -151,8 +158,11 @@ def plan(model: Model, request: Request) -> list[Plan]:
     chat = request.prompt if isinstance(request.prompt, Chat) else None
     stop = settings.stop if request.stop is None else request.stop
     _check_limits(model, request, stop)
-    ids, start = _read_prompt(model, request.prompt)
+    prompt = _read_prompt(model, request)
+    ids, start = prompt.ids, prompt.start
     max_tokens = _room(model, ids, request)
+    if not prompt.images:
+        form.images.check_bare(ids)
     if request.score_from:
         check_ids(ids[request.score_from :], model.writes, "prompt")
     grammar = grammar_for(form, request.structured_output, chat, start)
@@ -169,6 +179,7 @@ def plan(model: Model, request: Request) -> list[Plan]:
         watch_ids=request.watch_ids,
         score_from=request.score_from,
         grammar=grammar,
+        images=prompt.images,
         use_cache=request.use_cache,
         background=request.background,
     )

@@ -1,7 +1,11 @@
 """A conversation in neutral form."""
 
+import base64
 from dataclasses import dataclass, field
+from functools import cached_property
 from typing import Any, Literal
+
+from blake3 import blake3
 
 from adapter_hub.errors import BadRequest
 
@@ -17,6 +21,27 @@ class ToolCall:
 
 
 @dataclass(frozen=True)
+class Image:
+    encoded: str = field(repr=False)  # its file, in base64
+    where: str  # in the request, for errors
+
+    @property
+    def size(self) -> int:
+        """Its bytes, without decoding them."""
+        text = self.encoded
+        return (len(text) - text.count("\n") - text.count("\r") - text[-4:].count("=")) * 3 // 4
+
+    @cached_property
+    def content(self) -> bytes:
+        """Either alphabet will do, with or without padding and line breaks."""
+        return base64.urlsafe_b64decode(self.encoded + "==")
+
+    @cached_property
+    def digest(self) -> bytes:
+        return blake3(self.content).digest()
+
+
+@dataclass(frozen=True)
 class Message:
     role: str
     content: str
@@ -24,7 +49,11 @@ class Message:
     calls: list[ToolCall] = field(default_factory=list)
     call_id: str | None = None
     name: str | None = None
-    parts: tuple[str, ...] = ()  # the texts that `content` joins, where the client sent a list
+    parts: tuple[str | Image, ...] = ()  # where the client sent a list; `content` joins its texts
+
+    @property
+    def images(self) -> list[Image]:
+        return [part for part in self.parts if isinstance(part, Image)]
 
 
 @dataclass(frozen=True)
@@ -58,6 +87,10 @@ class Chat:
     allowed_tools: frozenset[str] | None = None  # the prompt lists all tools, and only these may be called
     continue_final_message: bool | None = None  # None follows the model's setting
     add_generation_prompt: bool | None = None  # None adds one unless the last message is continued
+
+    @property
+    def images(self) -> list[Image]:
+        return [image for message in self.messages for image in message.images]
 
     @property
     def callable_tools(self) -> list[Tool]:

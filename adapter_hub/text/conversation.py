@@ -9,12 +9,31 @@ from typing import Any
 from blake3 import blake3
 
 from adapter_hub.errors import BadRequest
-from adapter_hub.text.chat import Message, Tool, ToolCall
+from adapter_hub.text.chat import Image, Message, Tool, ToolCall
 from adapter_hub.text.replies import ReplyFormat
 from adapter_hub.text.traits import Traits
 from adapter_hub.text.vocabulary import GAP
 
 _EXAMPLE = ("function_name", {"argument_name": "its value"})
+_IMAGE = "\ufdd2"  # holds an image's place while messages are merged and rewritten as text
+
+
+def with_images_marked(messages: list[Message]) -> list[Message]:
+    if any(_IMAGE in message.content for message in messages):
+        raise BadRequest("The messages hold the noncharacter U+FDD2. Remove it.", "messages")
+    return [_marked(message) if message.images else message for message in messages]
+
+
+def _marked(message: Message) -> Message:
+    if message.role not in ("user", "tool"):  # only these keep their order, whatever the template
+        where = message.images[0].where
+        raise BadRequest(f"{where} is an image from the {message.role}. Send it as the user's, or a tool's.", where)
+    parts = tuple(_IMAGE if isinstance(part, Image) else part for part in message.parts)
+    return dataclasses.replace(message, content="".join(parts), parts=parts)
+
+
+def texts_of(message: Message) -> tuple[str, ...]:
+    return tuple(part for part in message.parts if isinstance(part, str))
 
 
 def _merge_systems(messages: list[Message]) -> list[Message]:
@@ -88,7 +107,7 @@ class Conversation:
         }
 
     def _defused_message(self, message: Message) -> Message:
-        content, parts = self.defused(message.content), message.parts
+        content, parts = self.defused(message.content), texts_of(message)
         # A template would join the halves of a token that is typed across two parts.
         if GAP in content or GAP in self.defused("".join(part.strip() for part in parts)):
             parts = ()
@@ -117,13 +136,20 @@ class Conversation:
             return [Message("system", guide), *messages]
         return [dataclasses.replace(first, content=f"{guide}\n\n{first.content}", parts=()), *rest]
 
+    def _content(self, message: Message) -> str | list[dict[str, str]]:
+        traits, texts = self._traits, texts_of(message) or (message.content,)
+        has_images = _IMAGE in message.content
+        if not (traits.needs_lists or ((message.parts or has_images) and message.role in traits.list_roles)):
+            return message.content.replace(_IMAGE, traits.image_text)
+        if has_images:
+            texts = tuple(piece for text in texts for piece in re.split(f"({_IMAGE})", text) if piece)
+        return [{"type": "image"} if text == _IMAGE else {"type": "text", "text": text} for text in texts]
+
     def _entry(self, message: Message, arguments_as_text: bool, short_ids: bool) -> dict[str, Any]:
         def shown_id(call_id: str) -> str:
             return blake3(call_id.encode()).hexdigest()[:9] if short_ids and len(call_id) != 9 else call_id
 
-        entry: dict[str, Any] = {"role": message.role, "content": message.content}
-        if self._traits.needs_lists or (message.parts and message.role in self._traits.list_roles):
-            entry["content"] = [{"type": "text", "text": text} for text in message.parts or [message.content]]
+        entry: dict[str, Any] = {"role": message.role, "content": self._content(message)}
         if message.reasoning:
             entry |= dict.fromkeys(("reasoning_content", "reasoning", "thinking"), message.reasoning)
         if message.calls:

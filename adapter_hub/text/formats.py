@@ -2,20 +2,22 @@
 
 import json
 import threading
-from collections import OrderedDict
 from collections.abc import Callable, Hashable, Mapping
 from dataclasses import dataclass
-from typing import Any, Generic, TypeVar
+from typing import Any
 
 import msgspec
 
 from adapter_hub.cache.store import Cache
+from adapter_hub.core.adapters import Tower
 from adapter_hub.core.models import ModelSettings, SamplingOptions
 from adapter_hub.errors import AdapterRefused, BadRequest
 from adapter_hub.text import grammar
 from adapter_hub.text.decisions import DecisionConfig, read_decision_config
+from adapter_hub.text.images import ImageFormat, ImageReader
 from adapter_hub.text.pretrained import adapter_vocabulary, base_tokenizer
 from adapter_hub.text.prompts import PromptFormat
+from adapter_hub.text.recent import Recent
 from adapter_hub.text.replies.choice import PLAIN, choose_format
 from adapter_hub.text.templates import Renderer, find_templates
 from adapter_hub.text.traits import find_traits
@@ -26,32 +28,8 @@ from adapter_hub.text.vocabulary import (
     named_tokens_in,
 )
 
-T = TypeVar("T")
 _TOKENIZERS = 16
 _FORMATS = 256
-
-
-class _Recent(Generic[T]):
-    def __init__(self, size: int) -> None:
-        self._size = size
-        self._items: OrderedDict[Hashable, T] = OrderedDict()
-        self._lock = threading.Lock()
-
-    def get(self, key: Hashable) -> T | None:
-        with self._lock:
-            if key in self._items:
-                self._items.move_to_end(key)
-            return self._items.get(key)
-
-    def put(self, key: Hashable, item: T) -> list[T]:
-        """Returns what had to go."""
-        with self._lock:
-            self._items[key] = item
-            return [self._items.popitem(last=False)[1] for _ in range(len(self._items) - self._size)]
-
-    def discard(self, unwanted: Callable[[T], bool]) -> None:
-        with self._lock:
-            self._items = OrderedDict((key, item) for key, item in self._items.items() if not unwanted(item))
 
 
 @dataclass(frozen=True)
@@ -98,15 +76,19 @@ class Formats:
         base_files: Mapping[str, bytes],
         renderer: Renderer,
         cache: Cache | None = None,
+        tower: Tower | None = None,
     ) -> None:
         self._cache = cache
         self.vocabulary, tokenizer = base_tokenizer(base, cache)
         grammar.prepare(self.vocabulary, end_ids)
         template, self._response_template = tokenizer.chat_template, tokenizer.response_template
+        self._tower, self._images = tower, ImageReader(base, tower) if tower and not tower.refusal else None
+        if self._images:  # the tokenizer's may be for text alone
+            template = self._images.processor.chat_template or template
         self._templates: dict[str, str] = {"default": template} if isinstance(template, str) else template or {}
         self._end_ids, self._base_files, self._renderer = end_ids, base_files, renderer
-        self._vocabularies: _Recent[Vocabulary] = _Recent(_TOKENIZERS)
-        self._formats: _Recent[ModelText] = _Recent(_FORMATS)
+        self._vocabularies: Recent[Vocabulary] = Recent(_TOKENIZERS)
+        self._formats: Recent[ModelText] = Recent(_FORMATS)
         self._loading = threading.Lock()
 
     @staticmethod
@@ -170,9 +152,15 @@ class Formats:
             tokenizer_from="adapter" if has_own else "base",
             template_from=template_from,
             renderer=self._renderer,
+            images=self._image_format(files),
         )
         decisions = read_decision_config({**self._base_files, **files}.get("decision_config.json"), vocabulary)
         return ModelText(form, _sampling_defaults(generation), decisions)
+
+    def _image_format(self, files: dict[str, bytes]) -> ImageFormat:
+        if self._images:
+            return ImageFormat(self._images, self._images.options_in(files))
+        return ImageFormat(refusal=self._tower.refusal) if self._tower and self._tower.refusal else ImageFormat()
 
     def _templates_for(self, files: dict[str, bytes], settings: ModelSettings) -> tuple[str | None, dict[str, str]]:
         if settings.chat_template:

@@ -6,10 +6,12 @@ from collections.abc import Callable
 from dataclasses import dataclass
 from functools import cached_property
 
+from adapter_hub.core.images import PlacedImage
 from adapter_hub.core.models import FormatFacts, ModelSettings
 from adapter_hub.errors import BadRequest
 from adapter_hub.text.chat import Chat, Message
-from adapter_hub.text.conversation import Conversation
+from adapter_hub.text.conversation import Conversation, texts_of, with_images_marked
+from adapter_hub.text.images import ImageFormat
 from adapter_hub.text.replies import Opening, ReplyFormat, Start
 from adapter_hub.text.replies.blocks import THINK_TAGS
 from adapter_hub.text.templates import Renderer
@@ -23,9 +25,10 @@ _TAIL = 2048
 
 @dataclass(frozen=True)
 class Prompt:
-    text: str
+    text: str  # with one placeholder for each image
     ids: list[int]
     start: Start
+    images: tuple[PlacedImage, ...] = ()
 
     @property
     def opening(self) -> Opening:
@@ -45,6 +48,7 @@ class PromptFormat:
     tokenizer_from: str
     template_from: str | None
     renderer: Renderer
+    images: ImageFormat
 
     @property
     def turn_end(self) -> int | None:
@@ -96,8 +100,15 @@ class PromptFormat:
         written = "".join(self.templates.values())
         return pattern_of(text for text in self.vocabulary.controls if text not in self.own_tokens or text in written)
 
-    def render(self, chat: Chat, settings: ModelSettings, check: Callable[[str], None]) -> Prompt:
-        """`check` may refuse the text before it is tokenized."""
+    def render(
+        self,
+        chat: Chat,
+        settings: ModelSettings,
+        check: Callable[[str], None],
+        check_count: Callable[[int], None] = lambda _: None,
+    ) -> Prompt:
+        """`check` may refuse the text before it is tokenized, and `check_count` the images' tokens so far."""
+        self.images.check(images := chat.images)
         if self.traits is None:
             raise BadRequest(
                 "Neither this model nor its base has a chat template. Save the tokenizer beside the adapter, "
@@ -110,6 +121,9 @@ class PromptFormat:
             raise BadRequest(f"chat_template_kwargs cannot set {reserved[0]}.", "chat_template_kwargs")
         gapped, start = _Rendering(self, self.traits, chat, settings).run()
         check(gapped)
+        if images:
+            ids, placed = self.images.encode(gapped, images, self.vocabulary, check_count)
+            return Prompt(gapped.replace(GAP, ""), ids, start, placed)
         return Prompt(gapped.replace(GAP, ""), self.vocabulary.encode_around(gapped), start)
 
 
@@ -134,7 +148,7 @@ class _Rendering:
         return "empty" if self._settings.think == "empty" else "off"
 
     def run(self) -> tuple[str, Start]:
-        chat, messages = self._chat, list(self._chat.messages)
+        chat, messages = self._chat, with_images_marked(self._chat.messages)
         if self._settings.system is not None and all(message.role != "system" for message in messages):
             messages.insert(0, Message("system", self._settings.system))
         last = messages[-1]
@@ -180,7 +194,7 @@ class _Rendering:
             text, prefill = self._opened(earlier)  # the template knows nothing of these settings
             return text + written, self._start(text + written, prefill + written, continues=True)
         marked = f"{_CUT} "  # the space shows whether the template trims the message
-        parts = last.parts and (*last.parts[:-1], last.parts[-1] + marked)
+        parts = (texts := texts_of(last)) and (*texts[:-1], texts[-1] + marked)
         last = dataclasses.replace(last, content=last.content + marked, parts=parts)
         text, found, rest = self._apply([*earlier, last], add_generation_prompt=False).rpartition(_CUT)
         if not found:

@@ -36,7 +36,7 @@ def find_templates(files: Mapping[str, bytes]) -> dict[str, str]:
 
 
 def _configured_templates(files: Mapping[str, bytes]) -> dict[str, str]:
-    for name in ("tokenizer_config.json", "chat_template.json"):
+    for name in ("chat_template.json", "tokenizer_config.json"):  # the first is a processor's, and knows images
         found = json.loads(files.get(name, b"{}")).get("chat_template")
         if isinstance(found, list):
             found = {entry.get("name"): entry.get("template") for entry in found if isinstance(entry, dict)}

@@ -37,6 +37,7 @@ class Traits:
     thinks_unasked: bool  # it has a place for reasoning, and no switch that is off by default
     needs_lists: bool  # it shows no content that is a plain string
     list_roles: frozenset[str]  # whose content may be a list of parts
+    image_text: str  # what it writes for an image among a user's parts
     has_system: bool
     keeps_systems: bool  # some templates show only the first system message, or only the last
     with_tools: ToolTraits  # a request with tools gets the template called `tool_use`, if there is one
@@ -110,6 +111,12 @@ def _list_roles(sampler: _Sampler) -> frozenset[str]:
     return frozenset(role for role, text in rendered.items() if re.search(r"FirstPart[^{}]{0,64}SecondPart", text))
 
 
+def _image_text(sampler: _Sampler) -> str:
+    first, second = ({"type": "text", "text": text} for text in ("FirstPart", "SecondPart"))
+    rendered = sampler.render({"role": "user", "content": [first, {"type": "image"}, second]})
+    return found[1] if (found := re.search(r"FirstPart([^{}]{0,200})SecondPart", rendered)) else ""
+
+
 def find_traits(renderer: Renderer, templates: dict[str, str], named_tokens: dict[str, str]) -> Traits:
     variables: dict[str, Any] = {**named_tokens, "tools": None, "documents": None, "add_generation_prompt": False}
     sampler = _Sampler(renderer, templates["default"], variables)
@@ -137,6 +144,7 @@ def find_traits(renderer: Renderer, templates: dict[str, str], named_tokens: dic
         thinks_unasked=prompt != sampler.ask(**{switch: False}) if switch else _REASONING in turn,
         needs_lists=sampler.lists,
         list_roles=_list_roles(sampler),
+        image_text=_image_text(sampler),
         has_system=_SYSTEMS[0] in sampler.render(systems[0], question),
         keeps_systems=all(text in with_systems for text in _SYSTEMS),
         with_tools=_tool_traits(_Sampler(renderer, tool_source, with_tools, sampler.lists), prompt),

@@ -7,6 +7,7 @@ from typing import Annotated
 from litestar import post
 from msgspec import Meta, Struct
 
+from adapter_hub.api.dialects.images import image_at
 from adapter_hub.api.http import sending, wire
 from adapter_hub.api.http.bodies import read_body
 from adapter_hub.api.http.service import Incoming, hub_of
@@ -14,20 +15,27 @@ from adapter_hub.api.http.wire import Answer, Json
 from adapter_hub.core.models import SamplingOptions
 from adapter_hub.hub.hub import Hub
 from adapter_hub.hub.requests import Request, render
+from adapter_hub.settings import MAX_IMAGES
 from adapter_hub.text.chat import Chat, Message
 
 
 class CompareBody(Struct, forbid_unknown_fields=True):
     models: Annotated[list[str], Meta(min_length=1, max_length=64)]
     prompt: str
+    images: Annotated[list[str], Meta(max_length=MAX_IMAGES)] = []  # data URLs
     system: str = ""
     temperature: Annotated[float, Meta(ge=0, le=100)] | None = None
     max_tokens: Annotated[int, Meta(ge=1, le=2**31)] | None = None
 
 
-async def _answer(hub: Hub, name: str, body: CompareBody) -> AsyncIterator[Json]:
+def _chat(body: CompareBody) -> Chat:
+    images = [image_at(url, f"images[{index}]") for index, url in enumerate(body.images)]
+    question = Message("user", body.prompt, parts=(*images, body.prompt) if images else ())
+    return Chat([Message("system", body.system)] * bool(body.system) + [question])
+
+
+async def _answer(hub: Hub, name: str, body: CompareBody, chat: Chat) -> AsyncIterator[Json]:
     model = await hub.models.exactly(name)
-    chat = Chat([Message("system", body.system)] * bool(body.system) + [Message("user", body.prompt)])
     prompt = await asyncio.to_thread(render, model, chat)
     yield {"adapter": wire.identity(model)["adapter"], "prompt": prompt.text}
     wanted = Request(chat, SamplingOptions(temperature=body.temperature), body.max_tokens)
@@ -38,12 +46,12 @@ async def _answer(hub: Hub, name: str, body: CompareBody) -> AsyncIterator[Json]
     yield {"finish_reason": generation.replies[0].finish, "timings": wire.timings(generation.replies)}
 
 
-async def _interleaved(hub: Hub, body: CompareBody) -> AsyncIterator[bytes]:
+async def _interleaved(hub: Hub, body: CompareBody, chat: Chat) -> AsyncIterator[bytes]:
     events: asyncio.Queue[Json] = asyncio.Queue()
 
     async def forward(index: int, name: str) -> None:
         try:
-            async for event in _answer(hub, name, body):
+            async for event in _answer(hub, name, body, chat):
                 events.put_nowait({"index": index} | event)
         except Exception as error:
             events.put_nowait({"index": index, "finish_reason": "error", "message": wire.unexpected(error).message})
@@ -63,4 +71,5 @@ async def _interleaved(hub: Hub, body: CompareBody) -> AsyncIterator[bytes]:
 @post("/admin/compare", status_code=200, opt={"body": CompareBody})
 async def compare(request: Incoming) -> Answer:
     """The console's Compare page: each event has a model's `index`, and its last has a `finish_reason`."""
-    return sending.stream(request, _interleaved(hub_of(request), await read_body(request, CompareBody)))
+    body = await read_body(request, CompareBody)
+    return sending.stream(request, _interleaved(hub_of(request), body, await asyncio.to_thread(_chat, body)))

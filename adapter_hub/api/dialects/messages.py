@@ -6,10 +6,11 @@ from typing import Annotated, Any, Literal
 import msgspec
 from msgspec import Meta, Struct
 
+from adapter_hub.api.dialects.images import IMAGE_PARTS, read_image
 from adapter_hub.api.http.fields import FieldSorter, hints, refused, unsupported_type
 from adapter_hub.api.http.wire import Json
 from adapter_hub.errors import BadRequest, LimitExceeded, Unsupported
-from adapter_hub.text.chat import MAX_MESSAGES, Message, ToolCall
+from adapter_hub.text.chat import MAX_MESSAGES, Image, Message, ToolCall
 
 Effort = Literal["none", "minimal", "low", "medium", "high", "xhigh", "max"]
 Content = str | list[Any] | None
@@ -64,25 +65,33 @@ def check_message_count(count: int, param: str) -> None:
         raise LimitExceeded(f"The prompt is too long: {param} is over the limit of {MAX_MESSAGES}. Shorten it.", param)
 
 
-def read_texts(content: Content, where: str, sorter: FieldSorter) -> list[str]:
+def read_part(part: Any, place: str, sorter: FieldSorter) -> str | Image:
+    fields = {"text": part} if isinstance(part, str) else part
+    kind = (fields.get("type") if isinstance(fields, dict) else None) or "text"
+    if kind in IMAGE_PARTS:
+        return read_image(fields, place, sorter)
+    if kind not in _TEXT_PARTS:
+        raise unsupported_type("Content", kind, place, "Send text or images.")
+    read = sorter.read(fields, _Part, place, _PART_HINTS)
+    if (text := read.refusal if read.text is None else read.text) is None:
+        raise BadRequest(f"{place} needs a string in `text`.", place)
+    return text
+
+
+def read_parts(content: Content, where: str, sorter: FieldSorter) -> list[str | Image]:
     if not isinstance(content, list):
         return [content or ""]
-    texts = []
-    for index, part in enumerate(content):
-        fields = {"text": part} if isinstance(part, str) else part
-        if isinstance(fields, dict) and (kind := fields.get("type") or "text") not in _TEXT_PARTS:
-            raise unsupported_type("Content", kind, where, "Send text only.")
-        read = sorter.read(fields, _Part, place := f"{where}[{index}]", _PART_HINTS)
-        if (text := read.refusal if read.text is None else read.text) is None:
-            raise BadRequest(f"{place} needs a string in `text`.", place)
-        texts.append(text)
-    return texts
+    return [read_part(part, f"{where}[{index}]", sorter) for index, part in enumerate(content)]
+
+
+def text_of(parts: list[str | Image]) -> str:
+    return "".join(part for part in parts if isinstance(part, str))
 
 
 def read_content(role: str, content: Content, where: str, sorter: FieldSorter, **more: Any) -> Message:
-    texts = read_texts(content, where, sorter)
-    parts = tuple(texts) if isinstance(content, list) else ()
-    return Message("system" if role == "developer" else role, "".join(texts), parts=parts, **more)
+    parts = read_parts(content, where, sorter)
+    listed = tuple(parts) if isinstance(content, list) else ()
+    return Message("system" if role == "developer" else role, text_of(parts), parts=listed, **more)
 
 
 def _read_call(fields: Any, where: str, sorter: FieldSorter) -> ToolCall:

@@ -7,11 +7,11 @@ from typing import Any, Literal
 
 from msgspec import Struct
 
-from adapter_hub.api.dialects.messages import Content, check_message_count, read_texts
+from adapter_hub.api.dialects.messages import Content, check_message_count, read_part, read_parts, text_of
 from adapter_hub.api.http.fields import FieldSorter, hints
 from adapter_hub.api.http.wire import Json
 from adapter_hub.errors import BadRequest
-from adapter_hub.text.chat import Message, ToolCall
+from adapter_hub.text.chat import Image, Message, ToolCall
 
 _HINTS = hints("cache_control caller toolset_name signature status")
 _ROLE_OF_BLOCK = {"thinking": "assistant", "tool_use": "assistant", "tool_result": "user"}
@@ -41,6 +41,10 @@ class _Result(Struct):
     is_error: bool = False
 
 
+def _has_image(parts: list[str | Image]) -> bool:
+    return any(isinstance(part, Image) for part in parts)
+
+
 class _Reader:
     def __init__(self, sorter: FieldSorter) -> None:
         self._sorter = sorter
@@ -55,17 +59,18 @@ class _Reader:
         result = self._sorter.read(block, _Result, where, _HINTS)
         if result.tool_use_id not in self._called:
             raise BadRequest(f"No tool_use has the id {result.tool_use_id[:80]!r}. Send it first.", where)
-        text = "".join(read_texts(result.content, f"{where}.content", self._sorter))
-        if result.is_error and not text.startswith("Error"):  # templates have no other place for it
-            text = f"Error: {text}"
-        return Message("tool", text, call_id=result.tool_use_id, name=self._called[result.tool_use_id])
+        parts = read_parts(result.content, f"{where}.content", self._sorter)
+        if result.is_error and not text_of(parts).startswith("Error"):  # templates have no other place for it
+            parts.insert(0, "Error: ")
+        listed, name = tuple(parts) if _has_image(parts) else (), self._called[result.tool_use_id]
+        return Message("tool", text_of(parts), call_id=result.tool_use_id, name=name, parts=listed)
 
     def messages(self, role: str, turns: list[tuple[str, Turn]]) -> Iterator[Message]:
         """Turns of one role in a row are one turn. Tool results come out first, each as a message."""
-        texts: list[str] = []
+        parts: list[str | Image] = []
         thoughts, calls, has_results = [], [], False
         for where, turn in turns:
-            blocks, gap = [turn.content] if isinstance(turn.content, str) else turn.content, "\n\n" if texts else ""
+            blocks, gap = [turn.content] if isinstance(turn.content, str) else turn.content, "\n\n" if parts else ""
             for index, block in enumerate(blocks):
                 kind, place = str(block.get("type")) if isinstance(block, dict) else "text", f"{where}.content[{index}]"
                 if _ROLE_OF_BLOCK.get(kind, role) != role:
@@ -80,11 +85,12 @@ class _Reader:
                     has_results = True
                     yield self._result(block, place)
                 else:
-                    texts.append(gap + read_texts([block], f"{where}.content", self._sorter)[0])
+                    part = read_part(block, place, self._sorter)
+                    parts.append(gap + part if isinstance(part, str) else part)
                     gap = ""
-        if texts or not has_results:
-            parts = tuple(texts) if len(texts) > 1 else ()
-            yield Message(role, "".join(texts), "\n".join(thoughts) or None, calls, parts=parts)
+        if parts or not has_results:
+            listed = tuple(parts) if len(parts) > 1 or _has_image(parts) else ()
+            yield Message(role, text_of(parts), "\n".join(thoughts) or None, calls, parts=listed)
 
 
 def read_turns(entries: list[Any], sorter: FieldSorter) -> list[Message]:

@@ -11,7 +11,6 @@ from adapter_hub.api.dialects.messages import (
     check_message_count,
     read_content,
     read_message,
-    read_texts,
 )
 from adapter_hub.api.dialects.tools import Origin, Toolset, custom_arguments
 from adapter_hub.api.http.fields import FieldSorter, hints, unsupported_type
@@ -47,7 +46,9 @@ class _Tools(Struct):
     tools: list[Any]
 
 
-_STORED = {"text"}.union(*(kind.__struct_fields__ for kind in (WireMessage, _Call, _Output, _Tools)))
+_STORED = {"text", "image_url", "source", "url"}.union(
+    *(kind.__struct_fields__ for kind in (WireMessage, _Call, _Output, _Tools))
+)
 
 
 class Conversation:
@@ -72,8 +73,10 @@ class Conversation:
             self._add_message(message)
         elif kind == "reasoning":
             content = sorter.read(item, _Reasoning, where, _HINTS).content
-            reasoning = "".join(read_texts(content, f"{where}.content", sorter))
-            self._add_message(Message("assistant", "", reasoning))
+            thought = read_content("assistant", content, f"{where}.content", sorter)
+            if thought.images:
+                raise BadRequest(f"{where} is reasoning, which cannot hold an image. Send it as the user's.", where)
+            self._add_message(Message("assistant", "", thought.content))
         elif kind in ("function_call", "custom_tool_call"):
             call = sorter.read(item, _Call, where, _HINTS)
             name = self._called[call.call_id] = Origin(call.name, call.namespace).function_name
@@ -99,9 +102,9 @@ class Conversation:
     def _add_message(self, message: Message) -> None:
         if message.role == "assistant" and self._assistant_spoke_last:
             last = self.messages[-1]
-            if not (message.content or message.reasoning or message.calls):
+            if not (message.content or message.reasoning or message.calls or message.images):
                 return
-            if not (last.content or last.calls):
+            if not (last.content or last.calls or last.images):
                 self.messages[-1] = dataclasses.replace(message, reasoning=message.reasoning or last.reasoning)
                 return
         self.messages.append(message)

@@ -1,0 +1,23 @@
+"""Loads a vision-language model whole, where a loader would take only its language model or fail."""
+
+from collections.abc import Iterator
+from contextlib import contextmanager
+from typing import Any
+
+from adapter_hub.model.vision.families import FAMILIES
+
+
+@contextmanager
+def as_causal_lm(config: Any) -> Iterator[None]:
+    """On a CPU, Unsloth asks `AutoModelForCausalLM` for every model. Its `register` passes over native ones."""
+    import transformers
+
+    kind, causal = type(config), transformers.MODEL_FOR_CAUSAL_LM_MAPPING
+    if kind in causal and config.model_type not in FAMILIES:
+        yield
+        return
+    causal._extra_content[kind] = transformers.MODEL_FOR_IMAGE_TEXT_TO_TEXT_MAPPING[kind]
+    try:
+        yield
+    finally:
+        del causal._extra_content[kind]

@@ -1,0 +1,136 @@
+"""Images in a prompt: the text that the base's processor writes for each, and where its rows lie."""
+
+import functools
+import json
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass
+from typing import NamedTuple
+
+import numpy as np
+import PIL.Image
+from blake3 import blake3
+
+from adapter_hub.core.adapters import Tower
+from adapter_hub.core.images import PlacedImage
+from adapter_hub.core.pixels import Processor
+from adapter_hub.errors import AdapterRefused, BadRequest, Unsupported
+from adapter_hub.text.chat import Image
+from adapter_hub.text.image_files import check_limits, upright_size
+from adapter_hub.text.recent import Recent
+from adapter_hub.text.vocabulary import Vocabulary
+
+
+class _Layout(NamedTuple):
+    text: str
+    rows: int
+    grid: tuple[int, ...]
+
+
+class ImageReader:
+    """One for each base. A conversation sends its images again with every turn, so their sizes are kept."""
+
+    def __init__(self, base: str, tower: Tower) -> None:
+        self.tower, self.processor = tower, Processor(base)
+        self._sizes: Recent[tuple[int, int]] = Recent(4096)
+        self._layout = functools.lru_cache(256)(self._lay_out)
+
+    def _lay_out(self, size: tuple[int, int], options: str) -> _Layout:
+        text, inputs = self.processor(PIL.Image.new("RGB", size), options)
+        grid = tuple(inputs["image_grid_thw"][0].tolist()) if "image_grid_thw" in inputs else ()
+        return _Layout(text, int((inputs["input_ids"] == self.tower.token).sum()), grid)
+
+    def layout(self, image: Image, options: str) -> _Layout:
+        if (size := self._sizes.get(image.digest)) is None:
+            self._sizes.put(image.digest, size := upright_size(image))
+        try:
+            return self._layout(size, options)
+        except (ValueError, RuntimeError, ZeroDivisionError) as error:
+            raise BadRequest(
+                f"The model's processor refuses the {size[0]} x {size[1]} image in {image.where}: "
+                f"{str(error)[:200].rstrip('.')}. Crop or scale it.",
+                image.where,
+            ) from None
+
+    def options_in(self, files: Mapping[str, bytes]) -> str:
+        """An adapter is served with the image sizes that it was trained on. The files rank as in transformers."""
+        try:
+            nested = json.loads(files.get("processor_config.json", b"{}")).get("image_processor")
+            saved = nested or json.loads(files.get("preprocessor_config.json", b"{}"))
+            if not saved or not self.processor.differs(options := json.dumps(saved, sort_keys=True)):
+                return ""
+            self._layout((224, 224), options)
+        except Exception as error:
+            raise AdapterRefused(
+                f"The adapter's image processor does not work ({str(error)[:200]}). Save it again with "
+                "processor.save_pretrained, or remove preprocessor_config.json and processor_config.json."
+            ) from error
+        return options
+
+
+@dataclass(frozen=True)
+class ImageFormat:
+    """How one model takes images."""
+
+    reader: ImageReader | None = None
+    options: str = ""
+    refusal: str = "it has no vision tower"
+
+    def check(self, images: Sequence[Image]) -> None:
+        if images and not self.reader:
+            raise Unsupported(
+                f"{images[0].where} is an image, and this model's base takes none: {self.refusal}. Send text only.",
+                images[0].where,
+            )
+        check_limits(images)
+
+    def check_bare(self, ids: Sequence[int]) -> None:
+        """Token ids carry no pixels, and the model would answer about an image that it never saw."""
+        if self.reader and self.reader.tower.token in ids:
+            raise BadRequest(
+                "The prompt has the model's image token, and no image. Send the image in a chat message.", "prompt"
+            )
+
+    def encode(
+        self, text: str, images: Sequence[Image], vocabulary: Vocabulary, check_count: Callable[[int], None]
+    ) -> tuple[list[int], tuple[PlacedImage, ...]]:
+        """`text` has a placeholder for each image. `check_count` may refuse their tokens before all are decoded."""
+        assert self.reader
+        tower, (first, *rest) = self.reader.tower, text.split(self.reader.processor.placeholder)
+        if len(rest) != len(images):
+            raise _unplaced(len(rest), len(images))
+        layouts = []
+        for image in images:
+            layouts.append(self.reader.layout(image, self.options))
+            check_count(sum(layout.rows for layout in layouts))
+        ids = vocabulary.encode_around(first + "".join(a.text + b for a, b in zip(layouts, rest, strict=True)))
+        places, ends = np.flatnonzero(np.array(ids) == tower.token), np.cumsum([layout.rows for layout in layouts])
+        if len(places) != ends[-1]:
+            raise BadRequest(
+                f"The prompt has {len(places)} image tokens, and its images need {ends[-1]}. Take typed image tokens "
+                "out of the messages, and check that the adapter's tokenizer is its base's.",
+                "messages",
+            )
+        return ids, tuple(
+            PlacedImage(
+                content=image.content,
+                options=self.options,
+                digest=blake3(image.digest + self.options.encode()).digest(),
+                runs=_runs(own),
+                grid=layout.grid,
+                is_bidirectional=tower.is_bidirectional,
+            )
+            for image, layout, own in zip(images, layouts, np.split(places, ends[:-1]), strict=True)
+        )
+
+
+def _runs(places: np.ndarray) -> tuple[range, ...]:
+    return tuple(range(run[0], run[-1] + 1) for run in np.split(places, np.flatnonzero(np.diff(places) > 1) + 1))
+
+
+def _unplaced(places: int, images: int) -> BadRequest:
+    cure = (
+        "Take typed image tokens out of the messages."
+        if places > images
+        else "Give the model its base's template, or send the images in a user's message."
+    )
+    return BadRequest(f"The chat template made {places} places for {images} images. {cure}", "messages")
