@@ -70,9 +70,17 @@ def _check_memory(config: Any, plan: LoadPlan, four_bit: bool) -> None:
     weights = sum(parameter.numel() for parameter in skeleton.parameters())
     table = skeleton.get_input_embeddings().weight.numel()
     itemsize = 2 if plan.narrow else plan.dtype.itemsize
-    needed = table * itemsize + (weights - table) * (0.5 if four_bit else itemsize)
+    # bitsandbytes quantizes linear modules alone. Unsloth adds the experts, on a GPU.
+    experts = sum(one.numel() for name, one in skeleton.named_parameters() if one.ndim == 3 and ".experts." in name)
+    if plan.device.type != "cpu" and (plan.loader == "unsloth" or hasattr(config, "quantization_config")):
+        experts = 0
+    needed = table * itemsize + (weights - table - experts) * (0.5 if four_bit else itemsize)
+    needed += experts * plan.dtype.itemsize
     if needed > (free := free_memory(plan.device)):
         cure = "choose a smaller base" if four_bit else "use --quant nf4"
+        if experts:
+            dtype = str(plan.dtype).removeprefix("torch.")
+            cure = f"choose a smaller base: its experts stay in {dtype}, as only Unsloth on a GPU quantizes them"
         raise StartupError(
             f"{plan.name} needs at least {needed / GIB:.1f} GiB on {plan.device}, and {free / GIB:.1f} GiB "
             f"is free. Free some memory, or {cure}."
