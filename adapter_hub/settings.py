@@ -34,6 +34,7 @@ CpuKernel = Literal["auto", "avx512", "avx2", "torch"]
 GpuKernel = Literal["auto", "triton", "torch"]
 UnknownModel = Literal["error", "default"]
 CutResponseEvent = Literal["incomplete", "completed"]
+LogprobsMode = Literal["raw_logprobs", "processed_logprobs"]
 LogFormat = Literal["text", "json"]
 
 
@@ -88,6 +89,7 @@ class Settings:
     response_days: float = 30
     cut_response_event: CutResponseEvent = "incomplete"
     llama_server_replies: bool = False
+    logprobs_mode: LogprobsMode = "raw_logprobs"
     delete_on_unload: bool = False
 
     replicas: int = 0

@@ -11,8 +11,8 @@ from litestar.openapi import OpenAPIConfig
 from litestar.routes import HTTPRoute
 
 from adapter_hub import __version__
-from adapter_hub.api.admin import catalog, evaluations, status
-from adapter_hub.api.dialects import chat, classify, completions, decisions, llama, models, score, tokens
+from adapter_hub.api.admin import catalog, evaluations, sleep, status
+from adapter_hub.api.dialects import chat, classify, completions, decisions, llama, models, score, tokens, vllm_control
 from adapter_hub.api.dialects.anthropic import routes as anthropic
 from adapter_hub.api.dialects.responses import routes as responses
 from adapter_hub.api.http import wire
@@ -32,6 +32,8 @@ DIALECTS = (
     score,
     classify,
     models,
+    vllm_control,
+    sleep,
     catalog,
     evaluations,
     status,

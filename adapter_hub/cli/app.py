@@ -20,7 +20,7 @@ from adapter_hub.cli import (
 )
 from adapter_hub.doctor.command import doctor
 
-app = typer.Typer(no_args_is_help=True, add_completion=False, pretty_exceptions_enable=False)
+app = typer.Typer(no_args_is_help=True, pretty_exceptions_enable=False)
 
 _COMMANDS: dict[str, dict[str, Callable[..., None]]] = {
     "Run a hub": {

@@ -87,6 +87,10 @@ def serve(
     delete_on_unload: Annotated[
         bool, _option("DELETE_ON_UNLOAD", "vLLM's unload deletes the adapter, and frees its disk.", _CLIENTS)
     ] = False,
+    logprobs_mode: Annotated[
+        config.LogprobsMode,
+        _option("LOGPROBS_MODE", "processed_logprobs are as sampled: after temperature and truncation.", _CLIENTS),
+    ] = "raw_logprobs",
     response_days: Annotated[
         float, _option("RESPONSE_DAYS", "How long stored responses are kept.", _CLIENTS, min=0)
     ] = Settings.response_days,

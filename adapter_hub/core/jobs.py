@@ -9,6 +9,7 @@ from msgspec import Struct
 
 from adapter_hub.core.adapters import AdapterHandle, BaseInfo
 from adapter_hub.core.images import PlacedImage
+from adapter_hub.core.models import LogprobsMode
 from adapter_hub.errors import HubError
 
 
@@ -24,6 +25,7 @@ class Sampling:
     logit_bias: dict[int, float] = field(default_factory=dict)
     seed: int = 0
     temperature_last: bool = False  # as llama-server samples: truncate first, then heat what is left
+    logprobs_mode: LogprobsMode = "raw_logprobs"
 
 
 class Constraint(Protocol):
@@ -81,12 +83,13 @@ class PackedAlternatives:
 
 @dataclass(slots=True)
 class Token:
-    """Log-probabilities are the model's own: before temperature, penalties, biases and grammars."""
+    """Log-probabilities are the model's own, unless a written token's are asked for as sampled."""
 
     id: int
     logprob: float = 0.0
     top: Sequence[tuple[int, float]] | PackedAlternatives = ()
     watched: Sequence[float] = ()
+    rank: int = 0  # of a prompt's token, from 1, if its job has `top_logprobs`
 
 
 FinishReason = Literal["stop", "length", "cancelled", "error"]
@@ -160,5 +163,14 @@ class Backend(Protocol):
     def forget(self, digest: str) -> None: ...
 
     def stats(self) -> EngineStats: ...
+
+    @property
+    def asleep(self) -> bool: ...
+
+    def sleep(self) -> None:
+        """Blocks until running jobs have ended and the KV store is freed. New jobs wait for `wake`."""
+
+    def wake(self) -> None:
+        """Blocks."""
 
     def close(self) -> None: ...

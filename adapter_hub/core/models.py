@@ -10,6 +10,7 @@ from adapter_hub.errors import BadRequest
 TokenCount = Annotated[int, Meta(ge=0, le=2**53)]
 Think = Literal["auto", "empty", "native"]
 ProblemType = Literal["single_label_classification", "multi_label_classification", "regression"]
+LogprobsMode = Literal["raw_logprobs", "processed_logprobs"]  # vLLM's words for the model's own, and as sampled
 BaseMatch = Literal["same", "family", "different", "unknown"]
 
 
@@ -24,6 +25,7 @@ class SamplingOptions(Struct, kw_only=True):
     frequency_penalty: Annotated[float, Meta(ge=-2, le=2)] | None = None
     repetition_penalty: Annotated[float, Meta(ge=0.01, le=100)] | None = None
     temperature_last: bool | None = None  # truncate first, as llama-server does
+    logprobs_mode: LogprobsMode | None = None
 
     def chosen(self) -> dict[str, Any]:
         values = {name: getattr(self, name) for name in SamplingOptions.__struct_fields__}

@@ -1,6 +1,9 @@
 import asyncio
+import dataclasses
 import time
 from collections.abc import Iterator, Sequence, Sized
+
+from msgspec.structs import replace
 
 from adapter_hub.catalog.catalog import Catalog
 from adapter_hub.catalog.responses import ResponseStore
@@ -33,7 +36,11 @@ class Hub:
     async def generate(self, model: Model, *requests: Request) -> Generation:
         """Every refusal comes from here, before any of the reply is sent."""
         self.queue.check_room(current_share(), sum(request.n for request in requests if not request.background))
-        return await self.plan_and_start(_plan_all(model, requests))
+        return await self.plan_and_start(_plan_all(model, [self._with_mode(model, one) for one in requests]))
+
+    def _with_mode(self, model: Model, request: Request) -> Request:
+        mode = request.sampling.logprobs_mode or model.settings.logprobs_mode or self.settings.logprobs_mode
+        return dataclasses.replace(request, sampling=replace(request.sampling, logprobs_mode=mode))
 
     async def plan_and_start(self, plans: Iterator[Plan]) -> Generation:
         """`plans` is advanced on a thread, so it may render and tokenize as it goes."""

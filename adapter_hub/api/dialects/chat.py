@@ -69,7 +69,8 @@ class _Choices:
         about: Json = {"index": reply.index, "logprobs": None}
         if reply.plan.job.top_logprobs is not None:
             as_ids = self._body.return_tokens_as_token_ids
-            entries = [token_logprobs(reply.model, token, as_ids=as_ids) for token in shown_tokens(reply, tokens)]
+            shown = tokens if self._body.return_token_ids else shown_tokens(reply, tokens)  # trainers pair the two
+            entries = [token_logprobs(reply.model, token, as_ids=as_ids) for token in shown]
             about["logprobs"] = {"content": entries, "refusal": None}
         if self._body.return_token_ids:
             about["token_ids"] = [token.id for token in tokens]

@@ -32,4 +32,4 @@ def unescape(name: str) -> str:
 
 
 def is_admin(path: str) -> bool:
-    return path == "/" or path.startswith("/admin") or "load_lora_adapter" in path
+    return path in ("/", "/sleep", "/wake_up") or path.startswith("/admin") or "load_lora_adapter" in path
