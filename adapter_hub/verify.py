@@ -17,6 +17,7 @@ from adapter_hub.client import Client, Json, adapter_path
 from adapter_hub.errors import BadRequest, HubError
 from adapter_hub.folders.manifest import EMBEDDINGS, HEADS, leaf_of, split_key
 from adapter_hub.folders.precision import original_of
+from adapter_hub.model.loading.experts import round_experts_to_nf4
 from adapter_hub.model.loading.loader import LoadPlan, free_memory, load_with_transformers
 from adapter_hub.settings import GIB
 
@@ -47,11 +48,13 @@ def _is_stored_quantized(source: str) -> bool:
     return hasattr(AutoConfig.from_pretrained(source), "quantization_config")
 
 
-def _reference_model(plan: LoadPlan, folder: Path, labels: int | None) -> Any:
+def _reference_model(plan: LoadPlan, folder: Path, labels: int | None, four_bit_experts: bool = False) -> Any:
     model = load_with_transformers(plan, plan.quant == "nf4" and not _is_stored_quantized(plan.name), labels)
     for module in model.modules():
         if hasattr(module, "support_avx512bf16_for_cpu"):
             module.support_avx512bf16_for_cpu = False  # its repacking would make DoRA silently wrong
+    if four_bit_experts:
+        round_experts_to_nf4(model)
     if rows := _saved_table_rows(folder):
         model.resize_token_embeddings(rows, mean_resizing=False)
     return PeftModel.from_pretrained(model, folder).eval()
@@ -134,7 +137,7 @@ def verify(
     plan = LoadPlan(source or base["source"], "transformers", ids.device, getattr(torch, base["dtype"]), base["quant"])
     with tempfile.TemporaryDirectory() as folder, torch.no_grad():
         client.export(model, Path(folder))
-        reference = _reference_model(plan, Path(folder), labels)
+        reference = _reference_model(plan, Path(folder), labels, "nf4 experts" in base["precision"])
         difference = (served - asked.measure(reference, ids)).abs()
         with reference.disable_adapter():
             from_base = (served - asked.measure(reference, ids)).abs().max().item()

@@ -9,6 +9,7 @@ from importlib import metadata
 from typing import Any
 
 import torch
+from msgspec.structs import replace
 
 from adapter_hub import __version__
 from adapter_hub.core.adapters import BaseInfo
@@ -86,6 +87,7 @@ def examine(settings: Settings, say: Callable[[str], None]) -> Report:
     began = time.perf_counter()
     say("Preparing the base")
     model, info, kernel = _load(settings)
+    info = replace(info, parameters={})  # the PEFT reference adapts linear modules alone
     device = torch.device(info.device)
     bandwidth, weights = measure_bandwidth(device), weight_bytes(model)
     tokens = probe_tokens(min(info.context - 1, 48 if device.type == "cpu" else 1000), info.vocab)

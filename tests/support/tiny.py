@@ -87,6 +87,12 @@ ARCHITECTURES = {
     },
     "bitnet": {"model_type": "bitnet"},
 }
+ARCHITECTURES["gemma4_moe"] = ARCHITECTURES["gemma4"] | {
+    "enable_moe_block": True,
+    "num_experts": 4,
+    "top_k_experts": 2,
+    "moe_intermediate_size": 64,
+}
 
 
 def template(name):
