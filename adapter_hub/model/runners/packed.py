@@ -64,7 +64,8 @@ class PackedRunner:
 
     def stage_weights(self, weights: AdapterWeights) -> Staged:
         with on_device(torch.device("cpu")):
-            return Staged(self.decoder.stage(weights.projections), weights.embedding, weights.head)
+            loras = weights.projections | weights.parameters
+            return Staged(self.decoder.stage(loras), weights.embedding, weights.head)
 
     def install(self, digest: str, staged: Staged) -> int:
         with on_device(self._device):

@@ -9,6 +9,7 @@ from torch import Tensor, nn
 
 from adapter_hub.model.adapters.lora import Lora
 from adapter_hub.model.adapters.patches import embedding_scale, with_forwards
+from adapter_hub.model.adapters.routed import RoutedLoras
 from adapter_hub.model.batch import Batch
 from adapter_hub.model.device import upload
 from adapter_hub.model.runners.generic.attention import PagedAttention, attending_with
@@ -20,8 +21,8 @@ from adapter_hub.model.stores import give_back, take_back
 
 
 class GenericDecoder:
-    def __init__(self, survey: Survey, projections: Projections, blocks: int) -> None:
-        self.storage, self.install, self.evict = projections.storage, projections.install, projections.evict
+    def __init__(self, survey: Survey, projections: Projections, routed: RoutedLoras, blocks: int) -> None:
+        self.storage, self._routed = projections.storage, routed
         self.head, self.head_weight = projections.head, projections.head_weight
         self.model, self._projections = survey.decoder, projections
         self._embedding = self.model.get_input_embeddings()
@@ -38,7 +39,15 @@ class GenericDecoder:
         self._groups: list[StateGroup] = []
 
     def stage(self, loras: dict[str, Lora]) -> Any:
-        return self._projections.stage({self._numbers[stem]: lora for stem, lora in loras.items()})
+        linear = {self._numbers[stem]: lora for stem, lora in loras.items() if lora.a.ndim == 2}
+        return self._projections.stage(linear), self._routed.stage(loras)
+
+    def install(self, digest: str, staged: Any) -> int:
+        return self._projections.install(digest, staged[0]) + self._routed.install(digest, staged[1])
+
+    def evict(self, digest: str) -> None:
+        self._projections.evict(digest)
+        self._routed.evict(digest)
 
     def sleep(self) -> None:
         give_back(self._attention.stores)
@@ -48,7 +57,9 @@ class GenericDecoder:
 
     def forward(self, x: Tensor, batch: Batch) -> Tensor:
         ids, positions = (upload(values, self._device)[None] for values in (batch.tokens, batch.positions))
-        forwards = self._forwards | {self._embedding: lambda _: x[None] * self._scale}
+        forwards = (
+            self._forwards | {self._embedding: lambda _: x[None] * self._scale} | self._routed.forwards(batch.spans)
+        )
         self._adapted_rows, self._groups = self._projections.plan(batch.spans), self.states.plan(batch)
         try:
             with with_forwards(forwards), attending_with(self._attention.plan(batch), self.model.config):

@@ -9,6 +9,7 @@ from msgspec.structs import replace
 
 from adapter_hub.core.adapters import BaseInfo
 from adapter_hub.core.steps import BLOCK, Capacity, blocks_for
+from adapter_hub.model.adapters.routed import RoutedLoras
 from adapter_hub.model.kernels.native.base import NativeBase, why_not_packable
 from adapter_hub.model.kernels.triton.support import TRITON
 from adapter_hub.model.runners.generic.decoder import GenericDecoder, GenericRunner
@@ -28,7 +29,7 @@ class GenericStages:
     def __init__(self, model: Any, info: BaseInfo, settings: Settings, kernel: str | None) -> None:
         """Raises `NotGeneric`."""
         self._info, self._settings, self._kernel = info, settings, kernel
-        self._survey = survey(model, info)
+        self._survey, self._model = survey(model, info), model
         self._modules = list(self._survey.projections.values())
         self._table, self._head = model.get_input_embeddings().weight.data, model.get_output_embeddings()
         self._capacity, self._context = self._plan()
@@ -85,7 +86,8 @@ class GenericStages:
                 weight.data = weight.data.new_empty(0)
 
     def _runner(self, name: str, projections: Projections, rounding: str = "") -> GenericRunner:
-        decoder = GenericDecoder(self._survey, projections, max(self._capacity.blocks, check_blocks(self._info)))
+        blocks = max(self._capacity.blocks, check_blocks(self._info))
+        decoder = GenericDecoder(self._survey, projections, RoutedLoras(self._model, self._info), blocks)
         precision = self._info.precision + rounding
         info = replace(self._info, runner=f"generic ({name})", context=self._context, precision=precision)
         return GenericRunner(decoder, Sampler(), self._table, info, self._capacity)
