@@ -18,11 +18,11 @@ def plan_scorings(
     form = model.text.format
     if isinstance(prompt, Chat):
         rendered = render(model, prompt, contexts=1)
-        ids, text = rendered.ids, rendered.text
+        ids, text, images = rendered.ids, rendered.text, rendered.images
     else:
         text = prompt if isinstance(prompt, str) else ""
         check_fits(model, text)
-        ids = encode(model, prompt)
+        ids, images = encode(model, prompt), ()
     alone = form.vocabulary.encode(text)
     for continuation in continuations:
         check_fits(model, continuation)
@@ -33,7 +33,8 @@ def plan_scorings(
             added.append(form.turn_end)
         if not ids or not added:
             raise BadRequest("A prompt or a continuation is empty. Give each at least one token.", "continuations")
-        yield from plan(model, Request(ids + added, max_tokens=0, score_from=len(ids), background=background))
+        request = Request(ids + added, max_tokens=0, score_from=len(ids), background=background, images=images)
+        yield from plan(model, request)
 
 
 def plan_scoring(

@@ -191,7 +191,7 @@ async def props(request: Incoming) -> Json:
         "chat_template": form.templates.get("default", ""),
         "bos_token": form.named_tokens.get("bos_token", ""),
         "eos_token": form.named_tokens.get("eos_token", ""),
-        "modalities": {"vision": False, "audio": False},
+        "modalities": {"vision": form.images.reader is not None, "audio": False},
         "build_info": f"adapter-hub {__version__}",
     }
 
