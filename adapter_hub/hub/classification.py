@@ -51,12 +51,14 @@ def plan_classification(model: Model, prompt: Chat | RawPrompt, background: bool
     if isinstance(prompt, Chat):
         opens_turn, continues = bool(prompt.add_generation_prompt), bool(prompt.continue_final_message)
         chat = dataclasses.replace(prompt, add_generation_prompt=opens_turn, continue_final_message=continues)
-        ids = render(model, chat, contexts=1).ids
+        rendered = render(model, chat, contexts=1)
+        ids, images = rendered.ids, rendered.images
     else:
         if isinstance(prompt, str):
             check_fits(model, prompt)
-        ids = encode(model, prompt)
-    request = Request(_without_padding(model, ids), max_tokens=1, watch_ids=range(outputs), background=background)
+        ids, images = encode(model, prompt), ()
+    ids = _without_padding(model, ids)
+    request = Request(ids, max_tokens=1, watch_ids=range(outputs), background=background, images=images)
     (planned,) = plan(dataclasses.replace(model, writes=outputs), request)
     job = dataclasses.replace(planned.job, sampling=Sampling(), end_ids=frozenset(), vocab_limit=None)
     return dataclasses.replace(planned, model=model, job=job, hidden=frozenset(range(outputs)))
