@@ -17,7 +17,7 @@ from msgspec import Struct
 from adapter_hub.cache.draft import Draft, warn_not_kept
 from adapter_hub.cache.entry import Damaged, Extent, Header, map_file, read_header, verify
 from adapter_hub.progress import stage
-from adapter_hub.settings import GIB, MIB
+from adapter_hub.settings import GIB, MIB, Settings
 
 log = logging.getLogger(__name__)
 T = TypeVar("T")
@@ -46,6 +46,9 @@ class Cache:
 
     def _path(self, key: str, kind: str = "entry") -> Path:
         return self.folder / f"{key}.{kind}"
+
+    def has(self, key: str) -> bool:
+        return os.path.exists(self._path(key))
 
     def read(
         self, key: str, stamp: str, kind: type[T], on_read: Callable[[float], None] = lambda _: None
@@ -131,6 +134,10 @@ class Cache:
     def remove(self, entry: Listed) -> None:
         """A hub that has it mapped goes on serving."""
         self._path(entry.key).unlink(missing_ok=True)
+
+
+def cache_for(settings: Settings) -> Cache | None:
+    return Cache(settings.cache_dir, settings.cache_size) if settings.cache else None
 
 
 def _acquire(lock: FileLock, wait: float) -> AcquireReturnProxy:

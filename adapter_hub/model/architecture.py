@@ -73,8 +73,17 @@ class DecoderWeights:
     dtype: torch.dtype  # of the activations; a loader may hold norms in float32
 
 
-def why_not_packed(model: Any, context: int) -> str | None:
-    config = model.config
+def _window(config: Any) -> int | None:
+    layer_types = getattr(config, "layer_types", None)
+    return getattr(config, "sliding_window", None) if not layer_types or "sliding_attention" in layer_types else None
+
+
+def longest_context(config: Any) -> int:
+    """That the packed runner can serve."""
+    return min(config.max_position_embeddings, _window(config) or config.max_position_embeddings)
+
+
+def why_not_family(config: Any, context: int) -> str | None:
     if config.model_type not in _FAMILIES:
         return f"its architecture is {config.model_type}"
     if config.hidden_act != "silu":
@@ -82,10 +91,14 @@ def why_not_packed(model: Any, context: int) -> str | None:
     rope = config.rope_parameters
     if rope.get("rope_type", "default") not in _FIXED_ROPES or rope.get("partial_rotary_factor", 1) != 1:
         return f"its RoPE is {rope}"
-    window = getattr(config, "sliding_window", None)
-    layer_types = getattr(config, "layer_types", None)
-    if window and window < context and (not layer_types or "sliding_attention" in layer_types):
+    if (window := _window(config)) and window < context:
         return f"its attention window of {window} is shorter than the context (see --max-seq)"
+    return None
+
+
+def why_not_packed(model: Any, context: int) -> str | None:
+    if reason := why_not_family(model.config, context):
+        return reason
     modules = [layer.get_submodule(name) for layer in model.model.layers for name in PROJECTIONS]
     if kinds := {type(module).__name__ for module in modules if not is_plain_linear(module)}:
         return f"its projections are {', '.join(sorted(kinds))}"

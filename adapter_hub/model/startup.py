@@ -15,7 +15,8 @@ from adapter_hub.model.kernels.native.kernel import KernelUnavailable, instructi
 from adapter_hub.model.kernels.triton.support import TRITON, why_not_triton
 from adapter_hub.model.loading.base_name import choose_loader
 from adapter_hub.model.loading.describe import describe
-from adapter_hub.model.loading.loader import LoadPlan, import_unsloth, load_base
+from adapter_hub.model.loading.loader import LoadPlan, import_loader, load_base
+from adapter_hub.model.prepared.opening import open_prepared
 from adapter_hub.progress import stage
 from adapter_hub.settings import Settings
 
@@ -57,7 +58,8 @@ def _choose_kernel(settings: Settings, device: torch.device) -> str | None:
         if settings.dtype not in ("auto", "float32"):
             raise KernelUnavailable(f"it computes in float32, not {settings.dtype}")
         instructions = instruction_set(settings.cpu_kernel)
-        load_kernel(instructions)
+        with stage("Loading the CPU kernel"):  # which is compiled the first time
+            load_kernel(instructions)
     except KernelUnavailable as reason:
         if settings.cpu_kernel != "auto":
             raise StartupError(f"--cpu-kernel {settings.cpu_kernel} cannot be used: {reason}.") from reason
@@ -79,13 +81,14 @@ def _choose_dtype(settings: Settings, device: torch.device, kernel: str | None) 
 def plan_load(settings: Settings, name: str) -> tuple[LoadPlan, str | None]:
     """How to load the base, and the kernel to try first."""
     loader = "gguf" if is_gguf(name) else choose_loader(settings.loader)
-    if loader == "unsloth":
-        with stage("Importing Unsloth"):
-            import_unsloth()
+    if settings.device != "cpu" and torch.cuda.is_available():
+        import_loader(loader)  # Unsloth sets up CUDA's allocator
     device = _choose_device(settings.device)
     kernel = _choose_kernel(settings, device)
-    dtype = _choose_dtype(settings, device, kernel)
     native = kernel not in (None, TRITON)
+    if not native:  # the CPU kernel may find its weights in the cache, and need no loader
+        import_loader(loader)
+    dtype = _choose_dtype(settings, device, kernel)
     return LoadPlan(name, loader, device, dtype, settings.quant, settings.max_seq, cpu_kernel=native), kernel
 
 
@@ -106,9 +109,13 @@ def explained_failures(plan: LoadPlan) -> Iterator[None]:
 def open_runner(settings: Settings, name: str, requested: str) -> Runner:
     """Call this on the thread that will own the device."""
     plan, kernel = plan_load(settings, name)
-    from adapter_hub.model.runners.choice import choose_runner  # imports bitsandbytes, so after Unsloth
-
     with explained_failures(plan):
+        may_be_prepared = plan.cpu_kernel and plan.loader != "gguf" and settings.runner in ("auto", "packed")
+        if kernel and may_be_prepared and (prepared := open_prepared(plan, settings, requested, kernel)):
+            return prepared
+        import_loader(plan.loader)
+        from adapter_hub.model.runners.choice import choose_runner  # imports bitsandbytes, so after Unsloth
+
         model, quant = load_base(plan)
         with stage("Building and checking the runner"):
             runner = choose_runner(model, describe(model, plan, requested, quant), settings, kernel)

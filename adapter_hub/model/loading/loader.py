@@ -4,6 +4,7 @@ import atexit
 import io
 import os
 import shutil
+import sys
 import tempfile
 from dataclasses import dataclass, replace
 from typing import Any
@@ -123,6 +124,19 @@ def load_with_transformers(plan: LoadPlan, quantize: bool, labels: int | None = 
     )
 
 
+def import_loader(loader: str) -> None:
+    if loader == "unsloth" and "unsloth" not in sys.modules:
+        with stage("Importing Unsloth"):
+            import_unsloth()
+
+
+def read_config(plan: LoadPlan) -> Any:
+    import_loader(plan.loader)
+    from transformers import AutoConfig
+
+    return AutoConfig.from_pretrained(plan.name, trust_remote_code=False)
+
+
 def load_base(plan: LoadPlan) -> tuple[Any, str]:
     """Returns the model, and its quantization: `nf4`, `none`, or the checkpoint's own method."""
     if is_gguf(plan.name):
@@ -130,11 +144,7 @@ def load_base(plan: LoadPlan) -> tuple[Any, str]:
 
         with stage("Loading the weights"):
             return load_gguf(plan)
-    if plan.loader == "unsloth":
-        import_unsloth()
-    from transformers import AutoConfig
-
-    config = AutoConfig.from_pretrained(plan.name, trust_remote_code=False)
+    config = read_config(plan)
     saved = getattr(config, "quantization_config", None) or {}
     method = "nf4" if saved.get("load_in_4bit") else saved.get("quant_method")
     if method == "nf4" and plan.quant == "none":

@@ -3,7 +3,7 @@
 import logging
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass
-from functools import cached_property
+from functools import cached_property, partial
 from typing import Any
 
 import torch
@@ -13,14 +13,15 @@ from adapter_hub.core.adapters import BaseInfo
 from adapter_hub.core.steps import Capacity
 from adapter_hub.model.architecture import read_architecture, read_weights
 from adapter_hub.model.kernels.interface import Kernels
-from adapter_hub.model.kernels.native.base import NativeBase
-from adapter_hub.model.kernels.native.decoder import NativeDecoder, why_not_native
+from adapter_hub.model.kernels.native.building import fallbacks
+from adapter_hub.model.kernels.native.decoder import why_not_native
 from adapter_hub.model.kernels.reference.attention import TorchAttention
 from adapter_hub.model.kernels.reference.layers import TorchLayers
 from adapter_hub.model.kernels.triton.support import TRITON
 from adapter_hub.model.runners import graphs
 from adapter_hub.model.runners.decoder import LayerDecoder
 from adapter_hub.model.runners.device_base import DeviceBase
+from adapter_hub.model.runners.native import native_runner
 from adapter_hub.model.runners.packed import Decoder, PackedRunner
 from adapter_hub.model.runners.self_check import check_blocks, check_length
 from adapter_hub.model.runners.sizing import plan_capacity
@@ -57,7 +58,8 @@ class Stages:
             if reason := why_not_native(self._shape, self._weights):
                 log.warning("Serving with torch, without the faster CPU kernel: %s.", reason)
             else:
-                yield Stage(f"the {self._kernel} kernel", self._native)
+                for instructions in fallbacks(self._kernel):
+                    yield Stage(f"the {instructions} kernel", partial(self._native, instructions))
         yield Stage("torch", lambda: self._runner("torch", self._decoder(self._reference), self._planned))
 
     def _plan(self, storage: torch.dtype) -> tuple[Capacity, int]:
@@ -73,25 +75,13 @@ class Stages:
         blocks, positions = max(capacity.blocks, check_blocks(self._info)), max(context, check_length(self._info))
         return DeviceBase(self._shape, self._weights, blocks, positions)
 
-    def _runner(
-        self, name: str, decoder: Decoder, planned: tuple[Capacity, int], draw: Draw = draw, rounding: str = ""
-    ) -> PackedRunner:
+    def _runner(self, name: str, decoder: Decoder, planned: tuple[Capacity, int], draw: Draw = draw) -> PackedRunner:
         capacity, context = planned
-        info = replace(
-            self._info, runner=f"packed ({name})", context=context, precision=self._info.precision + rounding
-        )
+        info = replace(self._info, runner=f"packed ({name})", context=context)
         return PackedRunner(decoder, Sampler(draw), self._table, info, capacity)
 
-    def _native(self) -> PackedRunner:
-        assert self._kernel
-        projections = [weight for layer in self._weights.layers for weight in layer.weights]
-        base = NativeBase(
-            self._kernel, self._settings.dtype == "auto", projections, self._weights.head, self._info.tied
-        )
-        planned = self._plan(base.storage)
-        decoder = NativeDecoder(self._shape, self._weights, base, max(planned[0].blocks, check_blocks(self._info)))
-        rounding = ", float16 adapters and KV" * base.compact + ", 16-bit integer products" * base.integer
-        return self._runner(f"{self._kernel} kernel", decoder, planned, rounding=rounding)
+    def _native(self, instructions: str) -> PackedRunner:
+        return native_runner(self._shape, self._weights, self._table, self._info, self._settings, instructions)
 
     @cached_property
     def _reference(self) -> Tuning:
