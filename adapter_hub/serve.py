@@ -147,6 +147,8 @@ def serve(settings: Settings, open_backends: OpenBackends = open_local_engine, t
             for number in (signal.SIGINT, signal.SIGTERM):
                 signal.signal(number, on_signal)
         with starting:
+            starting.callback(gc.set_threshold, *gc.get_threshold())
+            gc.set_threshold(100_000)  # imports make millions of objects, and little garbage
             starting.enter_context(progress.shown(settings.log_format))
             await server.run(announce)
 

@@ -73,9 +73,11 @@ def _choose_dtype(settings: Settings, device: torch.device, kernel: str | None) 
         return getattr(torch, settings.dtype)
     if device.type == "cuda":
         return torch.bfloat16 if torch.cuda.is_bf16_supported(including_emulation=False) else torch.float16
+    if kernel:
+        return torch.float32
     from bitsandbytes.functional import has_avx512bf16
 
-    return torch.bfloat16 if kernel is None and has_avx512bf16() else torch.float32
+    return torch.bfloat16 if has_avx512bf16() else torch.float32
 
 
 def plan_load(settings: Settings, name: str) -> tuple[LoadPlan, str | None]:
