@@ -121,6 +121,10 @@ def open_runner(settings: Settings, name: str, requested: str) -> Runner:
         model, quant = load_base(plan)
         with stage("Building and checking the runner"):
             runner = choose_runner(model, describe(model, plan, requested, quant), settings, kernel)
+        if getattr(model.config, "vision_config", None):
+            from adapter_hub.model.vision.attach import with_vision
+
+            runner = with_vision(runner, model)
     del model
     gc.collect()  # the modules' own copies of whatever was repacked
     return runner

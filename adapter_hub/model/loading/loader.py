@@ -18,6 +18,8 @@ from adapter_hub.model.loading.chatter import muffled
 from adapter_hub.model.loading.download import download_weights
 from adapter_hub.model.loading.quantize import speed_up_quantization
 from adapter_hub.model.loading.streaming import streamed
+from adapter_hub.model.vision.families import FAMILIES
+from adapter_hub.model.vision.loading import as_causal_lm
 from adapter_hub.progress import stage
 from adapter_hub.settings import GIB
 
@@ -50,14 +52,12 @@ def import_unsloth() -> Any:
 
 
 def _auto_class(config: Any, plan: LoadPlan) -> Any:
-    """A vision-language model that has no class for text alone is loaded whole."""
+    """A vision-language model is loaded whole if the hub takes its images, or it has no class for text alone."""
     import transformers
 
-    if type(config) in transformers.MODEL_FOR_CAUSAL_LM_MAPPING:
+    if type(config) in transformers.MODEL_FOR_CAUSAL_LM_MAPPING and config.model_type not in FAMILIES:
         return transformers.AutoModelForCausalLM
     if type(config) in transformers.MODEL_FOR_IMAGE_TEXT_TO_TEXT_MAPPING and not config.is_encoder_decoder:
-        if plan.loader == "unsloth" and plan.device.type == "cpu":
-            raise StartupError(f"On a CPU, Unsloth cannot load a {config.model_type} model. Add --loader transformers.")
         return transformers.AutoModelForImageTextToText
     raise StartupError(
         f"{plan.name} is a {config.model_type} model, which does not continue text. Name a causal language model."
@@ -160,7 +160,8 @@ def load_base(plan: LoadPlan) -> tuple[Any, str]:
         streamed(progress, unmapped=quantizes_on_cpu or plan.narrow, narrow=plan.narrow),
     ):
         if plan.loader == "unsloth":
-            model = _load_with_unsloth(plan, quant == "nf4", printed)
+            with as_causal_lm(config):
+                model = _load_with_unsloth(plan, quant == "nf4", printed)
         else:
             model = load_with_transformers(plan, quantizes)
 
