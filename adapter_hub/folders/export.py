@@ -4,10 +4,14 @@ import json
 from pathlib import Path
 from typing import Any
 
+from msgspec.structs import replace
+
 from adapter_hub.core.adapters import SCORE, BaseInfo, Manifest, module_stem
+from adapter_hub.folders.experts import plain_modules
 from adapter_hub.folders.files import CONFIG, WEIGHTS
 from adapter_hub.folders.labels import first_untargeted
 from adapter_hub.folders.manifest import EMBEDDINGS, HEADS, leaf_of, read_manifest, split_key
+from adapter_hub.folders.peft_form import export_parameters
 from adapter_hub.folders.tensor_file import bits_of, read_header, write_tensors
 
 _SUFFIXES = {
@@ -59,9 +63,13 @@ def export(files: dict[str, bytes], base: BaseInfo | None, target: Path) -> None
     if base is None:
         return
     config, buffer = json.loads(files[CONFIG]), files[WEIGHTS]
-    refs = read_header(buffer)
-    keys = {_plain_key(ref.key, base): ref for ref in refs}
-    if any(key != ref.key for key, ref in keys.items()):
-        write_tensors(target / WEIGHTS, [(key, ref.dtype, bits_of(buffer, ref)) for key, ref in keys.items()])
-    if mended := _mended_options(config, read_manifest(config, buffer), base):
-        (target / CONFIG).write_text(json.dumps(config | mended, indent=2))
+    manifest = read_manifest(config, buffer)
+    exact, stacked = export_parameters(config, manifest, buffer, base)
+    plain = plain_modules(manifest, base)
+    taken = {ref for stem, one in manifest.modules.items() if stem not in plain for ref in one.tensors.values()}
+    keys = {_plain_key(ref.key, base): ref for ref in read_header(buffer) if ref not in taken}
+    if exact != config or any(key != ref.key for key, ref in keys.items()):
+        tensors = [(key, ref.dtype, bits_of(buffer, ref)) for key, ref in keys.items()]
+        write_tensors(target / WEIGHTS, tensors + stacked)
+    if (mended := exact | _mended_options(exact, replace(manifest, modules=plain), base)) != config:
+        (target / CONFIG).write_text(json.dumps(mended, indent=2))
