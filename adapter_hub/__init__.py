@@ -9,11 +9,11 @@ from typing import TYPE_CHECKING
 if TYPE_CHECKING:
     from adapter_hub.errors import HubError
     from adapter_hub.sdk.hub import Hub
-    from adapter_hub.sdk.records import Reply, Score
+    from adapter_hub.sdk.records import Classification, Reply, Score
 
 __version__ = "0.1.0"
-__all__ = ["Hub", "HubError", "Reply", "Score", "__version__"]
-_HOMES = {"Hub": "sdk.hub", "HubError": "errors", "Reply": "sdk.records", "Score": "sdk.records"}
+__all__ = ["Classification", "Hub", "HubError", "Reply", "Score", "__version__"]
+_HOMES = {"Hub": "sdk.hub", "HubError": "errors"} | dict.fromkeys(("Classification", "Reply", "Score"), "sdk.records")
 
 
 def __getattr__(name: str) -> object:

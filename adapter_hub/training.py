@@ -10,13 +10,14 @@ from typing import Any
 from transformers import TrainerCallback
 from transformers.trainer_utils import PREFIX_CHECKPOINT_DIR
 
-from adapter_hub.errors import BadRequest
+from adapter_hub.errors import BadRequest, ModelNotFound
 from adapter_hub.sdk.hub import Hub
 
 __all__ = ["PushCheckpoints", "Rollouts"]
 
 # An adapter's settings or its generation_config.json must not shape a policy's samples behind the trainer's back.
 _NEUTRAL = {"presence_penalty": 0, "frequency_penalty": 0, "temperature_last": False, "stop": []}
+_GRAMMARS = ("response_format", "structured_outputs", "grammar", "json_schema", "guided_")
 _FROM_TRANSFORMERS = {"max_new_tokens": "max_tokens", "min_new_tokens": "min_tokens", "stop_strings": "stop"}
 
 
@@ -55,7 +56,9 @@ class Rollouts:
     def __call__(self, prompts: list[Any], trainer: Any) -> dict[str, Any]:
         """The trainer has already repeated each prompt `num_generations` times, and wants one reply to each."""
         _check_supported(trainer)
-        prompt_ids = trainer._tokenize_prompts(prompts)[0]  # so the ids are those that its own generation would use
+        prompt_ids, images, _ = trainer._tokenize_prompts(prompts)  # the ids that its own generation would use
+        if images:
+            raise BadRequest("Rollouts sends token ids, which cannot carry images. Train on text.")
         accelerator = trainer.accelerator
         accelerator.wait_for_everyone()
         with _awake(self._hub, self._sleep and accelerator.is_main_process):
@@ -85,10 +88,18 @@ class Rollouts:
                 trainer.accelerator.unwrap_model(trainer.model),
                 tokenizer=trainer.processing_class,
                 step=trainer.state.global_step,
-                keep_versions=self._keep_versions,
+                **self._first_settings(),
             )
             version = f"{record.name}@{record.version}"
         return broadcast_object_list([version])[0]
+
+    def _first_settings(self) -> dict[str, Any]:
+        """A name that exists keeps its own `keep_versions`, since its versions may be someone's work."""
+        try:
+            self._hub.show(self._name)
+        except ModelNotFound:
+            return {"keep_versions": self._keep_versions}
+        return {}
 
     def _sampling(self, trainer: Any) -> dict[str, Any]:
         args = trainer.args
@@ -106,7 +117,7 @@ class Rollouts:
         }
         extra = {_FROM_TRANSFORMERS.get(name, name): value for name, value in (args.generation_kwargs or {}).items()}
         fields = _NEUTRAL | own | extra | self._fields
-        if fields.keys() & {"response_format", "structured_outputs", "grammar", "json_schema"}:
+        if any(name.startswith(_GRAMMARS) for name in fields):
             del fields["ignore_eos"]  # a grammar ends in the model's own end token
         return fields
 

@@ -74,8 +74,9 @@ class CatalogMethods(ABC):
         """Change an adapter's settings, or the base's, and return them all. None restores a default."""
         return msgspec.convert(self._client.adapter("PATCH", name, body=settings)["settings"], ModelSettings)
 
-    def promote(self, name: str, **fields: Any) -> AdapterRecord:
-        """Make NAME@2 current, or else the newest version."""
+    def promote(self, name: str, *, best: str | None = None, **fields: Any) -> AdapterRecord:
+        """Make a version current: NAME@2, the one that was evaluated as `best` by that metric, or else the newest."""
+        fields |= {"best": best} if best else {}
         return _record(self._client.adapter("POST", name, "/promote", fields))
 
     def rollback(self, name: str) -> AdapterRecord:

@@ -2,7 +2,7 @@
 
 import asyncio
 from collections import deque
-from collections.abc import Callable, Coroutine, Iterable, Iterator
+from collections.abc import Callable, Coroutine, Generator, Iterable
 from concurrent.futures import Future
 from contextlib import ExitStack
 from functools import cached_property
@@ -29,12 +29,12 @@ class Connection:
         resources.callback(lambda: loop.submit(http.aclose()).result())
 
     @classmethod
-    def in_process(cls, settings: Settings) -> Self:
+    def in_process(cls, settings: Settings, progress: bool | None = None) -> Self:
         from adapter_hub.sdk.embedded import embedded_hub
 
         with ExitStack() as resources:
             resources.callback((loop := BackgroundLoop()).close)
-            transport = resources.enter_context(embedded_hub(settings, loop))
+            transport = resources.enter_context(embedded_hub(settings, loop, progress))
             client = Client("http://localhost", transport=BlockingTransport(transport, loop))
             http = httpx.AsyncClient(transport=transport, trust_env=False)
             return cls(client, http, loop, resources.pop_all())
@@ -71,7 +71,9 @@ class Connection:
             raise Unsupported(f"{unused[0]} is not a field that {path} uses. Check its spelling.", unused[0])
         return response.json()
 
-    def each(self, call: Callable[[T], Coroutine[Any, Any, R]], items: Iterable[T], sequences: int = 1) -> Iterator[R]:
+    def each(
+        self, call: Callable[[T], Coroutine[Any, Any, R]], items: Iterable[T], sequences: int = 1
+    ) -> Generator[R, None, None]:
         """In order, with two batches' worth in flight if a call has `sequences`. Leaving cancels the rest."""
         window = min(max(2, 2 * self._slots // max(1, sequences)), _MOST_REQUESTS)
         turns, pending = asyncio.Semaphore(window), deque[Future[R]]()

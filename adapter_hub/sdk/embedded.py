@@ -5,7 +5,7 @@ import gc
 import os
 import sys
 from collections.abc import AsyncIterator, Iterator
-from concurrent.futures import ThreadPoolExecutor
+from concurrent.futures import ThreadPoolExecutor, wait
 from contextlib import AsyncExitStack, ExitStack, asynccontextmanager, contextmanager
 from typing import Any
 
@@ -14,11 +14,14 @@ import httpx
 from adapter_hub.api.app import create_app
 from adapter_hub.api.http.service import Service
 from adapter_hub.logs import quiet_libraries
+from adapter_hub.progress import current_stage
 from adapter_hub.runtime import OpenBackends, Runtime, open_local_engine
 from adapter_hub.sdk.loop import BackgroundLoop
+from adapter_hub.sdk.progress import status_line
 from adapter_hub.settings import Settings
 
 _HELPER_THREADS = 24
+_REDRAW_SECONDS = 0.25
 
 
 @asynccontextmanager
@@ -52,7 +55,7 @@ def _free_device() -> None:
 
 
 @contextmanager
-def embedded_hub(settings: Settings, loop: BackgroundLoop) -> Iterator[httpx.AsyncBaseTransport]:
+def embedded_hub(settings: Settings, loop: BackgroundLoop, progress: bool | None) -> Iterator[httpx.AsyncBaseTransport]:
     quiet_libraries()
     with ExitStack() as stack:
         stack.callback(_free_device)
@@ -65,6 +68,7 @@ def embedded_hub(settings: Settings, loop: BackgroundLoop) -> Iterator[httpx.Asy
         stack.callback(lambda: loop.submit(running.aclose()).result())
         starting = loop.submit(running.enter_async_context(_application(settings, open_backends)))
         stack.callback(starting.cancel)
-        with _callers_environment():
-            application = starting.result()
-        yield httpx.ASGITransport(application)
+        with _callers_environment(), status_line(progress) as show:
+            while not wait([starting], _REDRAW_SECONDS).done:
+                show(current_stage())
+        yield httpx.ASGITransport(starting.result())

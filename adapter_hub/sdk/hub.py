@@ -1,18 +1,20 @@
 import os
 import threading
 import weakref
-from collections.abc import Iterable, Iterator, Sequence, Sized
+from collections.abc import Generator, Iterable, Iterator, Sequence, Sized
 from contextlib import closing
-from typing import Any, Self
+from typing import Any, Self, TypeVar
 
 from adapter_hub.client import DEFAULT_URL, Client, key_or_default
 from adapter_hub.errors import BadRequest, Conflict
-from adapter_hub.sdk.catalog import CatalogMethods
 from adapter_hub.sdk.connection import Connection
+from adapter_hub.sdk.judging import JudgingMethods
 from adapter_hub.sdk.options import settings_from, sharing_the_process
 from adapter_hub.sdk.progress import progress_bar
-from adapter_hub.sdk.prompts import Prompt, many, replies_to, scores_of
-from adapter_hub.sdk.records import Reply, Score
+from adapter_hub.sdk.prompts import Prompt, classification_of, many, replies_to, scores_of
+from adapter_hub.sdk.records import Classification, Reply, Score
+
+T = TypeVar("T")
 
 
 def _close_from_elsewhere(connection: Connection) -> None:
@@ -20,12 +22,12 @@ def _close_from_elsewhere(connection: Connection) -> None:
     threading.Thread(target=connection.close, daemon=True).start()
 
 
-class Hub(CatalogMethods):
+class Hub(JudgingMethods):
     """A hub in this process, or with `Hub.connect` a running one. Every failure is a `HubError`."""
 
     def __init__(self, base: str | os.PathLike[str], *, progress: bool | None = None, **options: Any) -> None:
         """`options` are the flags of `adapter-hub serve`. `progress` is by default shown where someone watches."""
-        self._attach(Connection.in_process(sharing_the_process(settings_from(base, options))), progress)
+        self._attach(Connection.in_process(sharing_the_process(settings_from(base, options)), progress), progress)
 
     @classmethod
     def connect(cls, url: str | None = None, key: str | None = None, *, progress: bool | None = None) -> Self:
@@ -102,6 +104,13 @@ class Hub(CatalogMethods):
         results = connection.each(lambda pair: scores_of(connection, *pair, fields), pairs, widest)
         return list(self._shown(results, items, "Scoring"))
 
+    def classify(self, inputs: Prompt | Iterable[Prompt], model: str, **fields: Any) -> list[Classification]:
+        """A classifier's or a reward model's verdict on each text, conversation or list of token ids."""
+        self._require_awake()
+        connection, items = self._connection, many(inputs)
+        results = connection.each(lambda one: classification_of(connection, one, fields | {"model": model}), items)
+        return list(self._shown(results, items, "Classifying"))
+
     def sleep(self) -> None:
         """Let running requests end, and give the KV store's memory to whatever else uses the device."""
         self._has_slept = True
@@ -120,7 +129,7 @@ class Hub(CatalogMethods):
         if self._has_slept and self.asleep:
             raise Conflict("The hub is asleep, and this needs its model. Call wake() first.")
 
-    def _shown(self, results: Any, items: Iterable[object], description: str) -> Iterator[Any]:
+    def _shown(self, results: Generator[T, None, None], items: Iterable[object], description: str) -> Iterator[T]:
         total = len(items) if isinstance(items, Sized) else None
         with closing(results), progress_bar(self._progress, description, "prompt", total) as bar:
             for result in results:

@@ -4,10 +4,12 @@ import numbers
 from collections.abc import Iterable, Mapping, Sequence
 from typing import Any
 
+import msgspec
+
 from adapter_hub.client import Json
 from adapter_hub.errors import BadRequest
 from adapter_hub.sdk.connection import Connection
-from adapter_hub.sdk.records import Reply, Score
+from adapter_hub.sdk.records import Classification, Reply, Score
 
 # Text, token ids, messages, or a request: {"prompt": one of those} with fields of its own.
 Prompt = str | Sequence[int] | Sequence[Mapping[str, Any]] | Mapping[str, Any]
@@ -103,4 +105,10 @@ async def replies_to(connection: Connection, prompt: Prompt, fields: Json) -> li
 async def scores_of(connection: Connection, prompt: Prompt, continuations: Sequence[str], fields: Json) -> list[Score]:
     answer = await connection.post("/v1/score", fields | prompt_field(prompt) | {"continuations": list(continuations)})
     (scored,) = answer["data"]
-    return [Score(**score, model=version_in(scored)) for score in scored["scores"]]
+    return [msgspec.convert(score | {"model": version_in(scored)}, Score) for score in scored["scores"]]
+
+
+async def classification_of(connection: Connection, prompt: Prompt, fields: Json) -> Classification:
+    body = {"input" if name == "prompt" else name: value for name, value in (fields | prompt_field(prompt)).items()}
+    answer = await connection.post("/v1/classify", body)
+    return msgspec.convert(answer["data"][0] | {"model": version_in(answer)}, Classification)

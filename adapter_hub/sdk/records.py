@@ -25,3 +25,11 @@ class Score(Struct, kw_only=True):
     tokens: list[str]
     token_logprobs: list[float]
     model: str
+
+
+class Classification(Struct, kw_only=True):
+    label: str
+    labels: list[str]
+    logits: list[float]  # a reward model has one: its reward
+    probabilities: list[float] | None
+    model: str

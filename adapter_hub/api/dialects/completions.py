@@ -3,12 +3,13 @@
 import asyncio
 import dataclasses
 from collections.abc import Sequence
+from itertools import islice
 
 from litestar import post
 
 from adapter_hub.api.dialects.choices import Chunks, envelope, totals
 from adapter_hub.api.dialects.known_fields import NOT_HONOURED
-from adapter_hub.api.dialects.logprobs import encoded, finite, spell
+from adapter_hub.api.dialects.logprobs import encoded, finite, prompt_logprobs, spell
 from adapter_hub.api.dialects.sampling import Alternatives, CompletionFields
 from adapter_hub.api.http import sending, wire
 from adapter_hub.api.http.bodies import read_body
@@ -31,10 +32,11 @@ class CompletionBody(CompletionFields, kw_only=True):
     echo: bool = False
     logprobs: Alternatives | None = None
     add_special_tokens: bool = True
+    prompt_logprobs: Alternatives | None = None  # vLLM's
 
     @property
     def alternatives(self) -> int | None:
-        return self.logprobs
+        return max((count for count in (self.logprobs, self.prompt_logprobs) if count is not None), default=None)
 
     def prompts(self, model: Model) -> list[RawPrompt]:
         if isinstance(self.prompt, str):
@@ -73,7 +75,7 @@ class TextChoices:
         logprobs: Json = {name: [] for name in ("tokens", "token_logprobs", "top_logprobs", "text_offset")}
         for token in tokens:
             top: dict[str, float] = {}
-            for other, logprob in (*token.top, (token.id, token.logprob)):
+            for other, logprob in (*islice(token.top, self._body.logprobs), (token.id, token.logprob)):
                 # Bytes that are not text alone all read as U+FFFD; the likeliest, the first, keeps the key.
                 top.setdefault(spell(model, other, as_ids), finite(logprob))
             logprobs["tokens"].append(spell(model, token.id, as_ids))
@@ -94,6 +96,8 @@ class TextChoices:
             self._offsets[reply.index] = len(self.prompt_text(reply))
         logprobs = self._logprobs(reply, tokens, unscored)
         choice = {"index": reply.index, "text": text, "logprobs": logprobs, "finish_reason": delta.finish}
+        if body.prompt_logprobs is not None and delta.is_first:
+            choice["prompt_logprobs"] = prompt_logprobs(reply, body.prompt_logprobs)
         if body.return_token_ids:
             choice["token_ids"] = [token.id for token in delta.tokens]
             choice["prompt_token_ids"] = reply.plan.job.prompt if delta.is_first else None
@@ -104,7 +108,7 @@ class TextChoices:
 
     def parts(self, delta: Delta) -> list[Json]:
         choices = [self.choice(step) for step in finish_apart(delta)]
-        shown = ("text", "logprobs", "token_ids", "finish_reason")
+        shown = ("text", "logprobs", "prompt_logprobs", "token_ids", "finish_reason")
         return [{"choices": [choice]} for choice in choices if any(map(choice.get, shown))]
 
 
@@ -118,7 +122,7 @@ def finish_apart(delta: Delta) -> list[Delta]:
 async def start(request: Incoming, body: CompletionBody) -> tuple[Generation, TextChoices]:
     model, sorter = await wire.choose_model(request, body.model), wire.sorter_of(request)
     prompts = await asyncio.to_thread(body.prompts, model)
-    score_from = 1 if body.echo and body.logprobs is not None else None
+    score_from = 1 if (body.echo and body.logprobs is not None) or body.prompt_logprobs is not None else None
 
     def requests() -> list[Request]:
         shared = body.request(

@@ -5,6 +5,7 @@ encodes. So each token is encoded on its own, and a reply holds the bytes.
 """
 
 from collections.abc import Iterable
+from itertools import islice
 
 import msgspec
 
@@ -37,6 +38,22 @@ def token_logprobs(model: Model, token: Token, with_ids: bool = False, as_ids: b
 
     alternatives = [encoded(entry(*pair)) for pair in token.top]
     return encoded(entry(token.id, token.logprob) | {"top_logprobs": alternatives})
+
+
+def prompt_logprobs(reply: Reply, alternatives: int) -> list[msgspec.Raw | None]:
+    """vLLM's: for each token of the prompt but the first, a map from ids that holds it and the likeliest."""
+
+    def position(token: Token) -> msgspec.Raw:
+        ranked = {other: (logprob, rank) for rank, (other, logprob) in enumerate(islice(token.top, alternatives), 1)}
+        own = ranked.get(token.id, (token.logprob, max(token.rank, alternatives + 1)))  # it may tie with the last
+        return encoded(
+            {
+                other: {"logprob": finite(logprob), "rank": rank, "decoded_token": spell(reply.model, other)}
+                for other, (logprob, rank) in ({token.id: own} | ranked).items()
+            }
+        )
+
+    return [None, *map(position, reply.scores)]
 
 
 def shown_tokens(reply: Reply, tokens: Iterable[Token]) -> list[Token]:

@@ -20,6 +20,7 @@ async def server_info(request: Incoming) -> Json:
             "model_config": {
                 "model": info.name,
                 "dtype": f"torch.{info.dtype}",
+                "precision": info.precision,
                 "max_model_len": info.context,
                 "logprobs_mode": settings.logprobs_mode,
             },

@@ -11,6 +11,7 @@ from adapter_hub.core.jobs import Sampling
 from adapter_hub.model.device import upload
 
 Draw = Callable[[Tensor, np.ndarray], Tensor]  # logits and `settings_of`, to a token for each row
+GREEDY_BELOW = 1e-5
 _LIKELY = 256  # on a CPU, the tokens to rank before paying for a sort of the whole vocabulary
 
 
@@ -46,9 +47,9 @@ def _nucleus_floor(probabilities: Tensor, top_k: Tensor, top_p: Tensor, candidat
     return torch.where(kept < vocab, ranked.gather(1, kept.clamp(max=ranked.shape[1]) - 1), 0)
 
 
-def draw(logits: Tensor, settings: np.ndarray) -> Tensor:
-    vocab = logits.shape[1]
-    temperature, heat, top_k, top_p, min_p, share = upload(settings, logits.device, torch.float32).T[..., None]
+def _truncate(logits: Tensor, settings: np.ndarray, columns: Tensor) -> tuple[Tensor, Tensor]:
+    """The probabilities that truncation sees, and which tokens it rules out.  columns: [6, rows, 1]."""
+    vocab, (_, heat, top_k, top_p, min_p, _) = logits.shape[1], columns
     probabilities = (logits / heat).softmax(1)
     floor = min_p * probabilities.amax(1, keepdim=True)
     top_ks = settings[(settings[:, 2] < vocab) | (settings[:, 3] < 1), 2]
@@ -56,7 +57,20 @@ def draw(logits: Tensor, settings: np.ndarray) -> Tensor:
         # Only a CPU can look at whether a few candidates were enough without stalling.
         candidates = top_ks[top_ks < vocab].max(initial=_LIKELY) if logits.is_cpu else top_ks.max()
         floor = floor.maximum(_nucleus_floor(probabilities, top_k.long(), top_p, int(candidates)))
-    ruled_out = probabilities < floor
+    return probabilities, probabilities < floor
+
+
+def sampled_logprobs(logits: Tensor, settings: np.ndarray, drawn: Tensor) -> Tensor:
+    """The distribution that `drawn` came from. A kernel may round the last token in where this would not."""
+    columns = upload(settings, logits.device, torch.float32).T[..., None]
+    ruled_out = _truncate(logits, settings, columns)[1].scatter_(1, drawn[:, None], False)
+    return (logits / columns[0]).masked_fill_(ruled_out, -torch.inf).log_softmax(1)
+
+
+def draw(logits: Tensor, settings: np.ndarray) -> Tensor:
+    vocab, columns = logits.shape[1], upload(settings, logits.device, torch.float32).T[..., None]
+    temperature, share = columns[0], columns[5]
+    probabilities, ruled_out = _truncate(logits, settings, columns)
     if (settings[:, 0] != settings[:, 1]).any():
         probabilities = (logits / temperature).softmax(1)
     running = probabilities.masked_fill_(ruled_out, 0).cumsum(1)

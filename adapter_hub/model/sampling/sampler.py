@@ -1,8 +1,6 @@
 """The end of a step: from logits to each chunk's tokens, waiting for the device just once."""
 
-from collections import defaultdict
 from collections.abc import Callable, Iterator
-from itertools import islice
 
 import numpy as np
 import torch
@@ -11,44 +9,13 @@ from torch import Tensor
 from adapter_hub.core.jobs import Token
 from adapter_hub.core.steps import Chunk, Outcome
 from adapter_hub.model.device import upload
-from adapter_hub.model.sampling.draws import Draw, argmax, draw, settings_of
+from adapter_hub.model.sampling.draws import GREEDY_BELOW, Draw, argmax, draw, settings_of
+from adapter_hub.model.sampling.logprobs import Logprobs, show_as_sampled
 from adapter_hub.model.sampling.penalties import Penalties
 from adapter_hub.model.sampling.restrictions import add_biases, apply_grammars, limit_vocabulary
 from adapter_hub.model.sampling.rows import Row
 
 LOGIT_ROWS = 96  # rows of logits alive at once, so that scoring never takes length times vocabulary
-_GREEDY_BELOW = 1e-5
-
-
-class _Logprobs:
-    """What rows asked to be told of the model's own distribution, still on the device."""
-
-    def __init__(self, logprobs: Tensor, ids: Tensor, rows: list[Row]) -> None:
-        device, vocab = logprobs.device, logprobs.shape[1]
-        self._top: dict[int, list[int]] = defaultdict(list)  # rows, by how many alternatives
-        self._watched: dict[int, np.ndarray] = {}
-        for index, row in enumerate(rows):
-            job = row.chunk.job
-            if job.top_logprobs:
-                self._top[min(job.top_logprobs, vocab)].append(index)
-            if job.watch_ids and not row.scoring:
-                self._watched[index] = index * vocab + np.array(job.watch_ids)
-        self.results = [logprobs.gather(1, ids[:, None])]
-        for count, indices in self._top.items():
-            self.results += (logprobs if len(indices) == len(rows) else logprobs[upload(indices, device)]).topk(count)
-        if self._watched:
-            self.results.append(logprobs.view(-1)[upload(np.concatenate(list(self._watched.values())), device)])
-
-    def fill(self, tokens: list[Token], results: Iterator[np.ndarray]) -> None:
-        for token, logprob in zip(tokens, next(results).tolist(), strict=True):
-            token.logprob = logprob
-        for count, indices in self._top.items():
-            values, ids = next(results).reshape(-1, count), next(results).reshape(-1, count).astype(np.int64)
-            for index, own_ids, own_values in zip(indices, ids.tolist(), values.tolist(), strict=True):
-                tokens[index].top = list(zip(own_ids, own_values, strict=True))
-        watched = iter(next(results).tolist() if self._watched else ())
-        for index, places in self._watched.items():
-            tokens[index].watched = list(islice(watched, len(places)))
 
 
 def _download(tensors: list[Tensor]) -> Iterator[np.ndarray]:
@@ -88,7 +55,7 @@ class Sampler:
                     (outcome.scores if row.scoring else outcome.tokens).append(token)
         return list(outcomes.values())
 
-    def _queue(self, logits: Tensor, rows: list[Row], queued: list[Tensor]) -> _Logprobs | None:
+    def _queue(self, logits: Tensor, rows: list[Row], queued: list[Tensor]) -> Logprobs | None:
         """Adds to `queued` each row's largest logit, its token, and any log-probabilities."""
         queued.append(logits.amax(1))
         wanted = any(row.scoring or row.chunk.job.top_logprobs is not None or row.chunk.job.watch_ids for row in rows)
@@ -100,7 +67,8 @@ class Sampler:
         queued.append(ids := self._choose(logits, rows))
         if own is None:
             return None
-        logprobs = _Logprobs(own, ids, rows)
+        show_as_sampled(own, logits, ids, rows)
+        logprobs = Logprobs(own, ids, rows)
         queued += logprobs.results
         return logprobs
 
@@ -109,7 +77,7 @@ class Sampler:
         drawn = {
             index: row
             for index, row in enumerate(rows)
-            if not row.scoring and row.chunk.job.sampling.temperature >= _GREEDY_BELOW
+            if not row.scoring and row.chunk.job.sampling.temperature >= GREEDY_BELOW
         }
         if not drawn:
             ids = argmax(logits)
