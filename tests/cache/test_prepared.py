@@ -141,9 +141,11 @@ def test_other_software_or_another_precision_loads_again_and_another_context_doe
     assert (len(loads), len(kept(cache))) == (4, 2)
 
 
-def test_a_context_past_the_window_is_not_served_from_an_entry_made_for_a_shorter_one(bases, cache):
-    for max_seq, runner in ((8, "packed"), (None, "generic")):
-        with real_engine(bases("windowed"), cache_dir=cache, max_seq=max_seq) as engine:
+def test_a_context_past_the_window_is_not_served_from_an_entry_made_for_a_shorter_one(bases, cache, tmp_path):
+    config = shutil.copytree(bases("windowed"), tmp_path / "base") / "config.json"
+    config.write_text(config.read_text().replace('"sliding_window": 8', '"sliding_window": 100'))
+    for max_seq, runner in ((100, "packed"), (101, "generic")):
+        with real_engine(str(config.parent), cache_dir=cache, max_seq=max_seq) as engine:
             assert engine.info.runner.startswith(runner) and len(kept(cache)) == 1
 
 

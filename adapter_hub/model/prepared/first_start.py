@@ -2,7 +2,6 @@
 
 import ctypes
 import dataclasses
-import gc
 import logging
 import math
 from contextlib import suppress
@@ -80,8 +79,8 @@ def prepare(plan: LoadPlan, settings: Settings, instructions: str, draft: Draft)
         for layer in model.model.layers:
             layer.register_forward_hook(lambda *_: progress.advance())
         check = self_check_of(model, info)
-    del model, layer
-    gc.collect()
+    for parameter in model.parameters():  # the model is in cycles, and would hold them until a full collection
+        parameter.data = parameter.data.new_empty(0)
 
     draft.begin(_packed_size(weights, table))
     is_quantized = any(is_grouped(weight) for layer in weights.layers for weight in layer.weights)

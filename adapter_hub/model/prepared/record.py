@@ -66,4 +66,4 @@ def runner_of(
     )
     weights = DecoderWeights([LayerWeights(**layer) for layer in layers], norm, head, torch.float32)
     info = replace(record.info, requested=requested, context=settings.max_seq or record.info.context)
-    return native_runner(Architecture(**shape), weights, table, info, settings, instructions)
+    return native_runner(Architecture(**shape), weights, table, info, settings, instructions)[0]

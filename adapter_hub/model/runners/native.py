@@ -20,11 +20,11 @@ def is_compact(settings: Settings) -> bool:
 
 def native_runner(
     shape: Architecture, weights: DecoderWeights, table: Tensor, info: BaseInfo, settings: Settings, instructions: str
-) -> PackedRunner:
+) -> tuple[PackedRunner, NativeBase]:
     projections = [weight for layer in weights.layers for weight in layer.weights]
     base = NativeBase(instructions, is_compact(settings), projections, weights.head, info.tied, table)
     capacity, context = plan_capacity(settings, info, shape.kv_values * base.storage.itemsize)
     decoder = NativeDecoder(shape, weights, base, max(capacity.blocks, check_blocks(info)))
     precision = info.precision + ", float16 adapters and KV" * base.compact + base.rounding
     info = replace(info, runner=f"packed ({instructions} kernel)", context=context, precision=precision)
-    return PackedRunner(decoder, Sampler(), table, info, capacity)
+    return PackedRunner(decoder, Sampler(), table, info, capacity), base

@@ -12,7 +12,9 @@ from msgspec.structs import replace
 from adapter_hub.core.adapters import BaseInfo
 from adapter_hub.core.steps import Capacity
 from adapter_hub.model.architecture import read_architecture, read_weights
+from adapter_hub.model.ggml import let_go
 from adapter_hub.model.kernels.interface import Kernels
+from adapter_hub.model.kernels.native.base import NativeBase
 from adapter_hub.model.kernels.native.building import fallbacks
 from adapter_hub.model.kernels.native.decoder import why_not_native
 from adapter_hub.model.kernels.reference.attention import TorchAttention
@@ -47,6 +49,7 @@ class Stages:
         self._info, self._settings, self._kernel = info, settings, kernel
         self._shape, self._weights = read_architecture(model.config), read_weights(model)
         self._table = model.get_input_embeddings().weight.data
+        self._native_base: NativeBase | None = None
         self._graph_sizes = graphs.graph_sizes(max(64, settings.max_batch))
 
     def __iter__(self) -> Iterator[Stage]:
@@ -59,7 +62,10 @@ class Stages:
                 log.warning("Serving with torch, without the faster CPU kernel: %s.", reason)
             else:
                 for instructions in fallbacks(self._kernel):
-                    yield Stage(f"the {instructions} kernel", partial(self._native, instructions))
+                    yield Stage(
+                        f"the {instructions} kernel", partial(self._native, instructions), adopt=self._share_head
+                    )
+                    self._native_base = None
         yield Stage("torch", lambda: self._runner("torch", self._decoder(self._reference), self._planned))
 
     def _plan(self, storage: torch.dtype) -> tuple[Capacity, int]:
@@ -81,7 +87,15 @@ class Stages:
         return PackedRunner(decoder, Sampler(draw), self._table, info, capacity)
 
     def _native(self, instructions: str) -> PackedRunner:
-        return native_runner(self._shape, self._weights, self._table, self._info, self._settings, instructions)
+        runner, self._native_base = native_runner(
+            self._shape, self._weights, self._table, self._info, self._settings, instructions
+        )
+        return runner
+
+    def _share_head(self) -> None:
+        """A GGUF file's tied table reads its rows from the kernel's copy."""
+        if self._info.tied and self._native_base:
+            let_go([self._table], self._native_base.head_rows)
 
     @cached_property
     def _reference(self) -> Tuning:
