@@ -64,7 +64,7 @@ def _conversation(chat: Chat, messages: list[Message]) -> tuple[str, Json]:
     if variables := chat.template_variables | ({} if chat.thinking is None else {"enable_thinking": chat.thinking}):
         prompt["chat_template_kwargs"] = variables
     is_turn = bool(messages) and messages[-1].role in ("user", "tool") and chat.add_generation_prompt is not False
-    return "chat" if is_turn else "other", prompt
+    return "chat" if is_turn and not chat.images else "other", prompt
 
 
 class _Recording:

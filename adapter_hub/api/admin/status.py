@@ -45,6 +45,7 @@ async def status(request: Incoming) -> Json:
             "name": base.name,
             "source": base.backend.info.name,
             "stats": msgspec.to_builtins(base.backend.stats()),
+            "takes_images": bool((tower := base.backend.info.tower) and not tower.refusal),
         }
         | {field: getattr(base.backend.info, field) for field in _SHOWN}
         for base in hub.bases
