@@ -47,10 +47,15 @@ def _context(model: Any, plan: LoadPlan) -> int:
 
 
 def describe(model: Any, plan: LoadPlan, requested: str, quant: str) -> BaseInfo:
+    from adapter_hub.model.loading.experts import find_experts  # imports bitsandbytes, so after Unsloth
+
+    parameters, experts = find_experts(model)
+    stacked = tuple(one.path.rpartition(".")[0] + "." for one in parameters.values() if one.experts)
     stems = {module: module_stem(path) for path, module in model.named_modules()}
     table, head = model.get_input_embeddings(), model.get_output_embeddings()
     end_ids = model.generation_config.eos_token_id
     dtype = str(table.weight.dtype).removeprefix("torch.")
+    precision = dtype if quant == "none" else f"{quant} weights, {dtype} compute"
     return BaseInfo(
         name=plan.name,
         requested=requested,
@@ -58,14 +63,15 @@ def describe(model: Any, plan: LoadPlan, requested: str, quant: str) -> BaseInfo
         device=str(plan.device),
         dtype=dtype,
         quant=quant,
-        precision=dtype if quant == "none" else f"{quant} weights, {dtype} compute",
+        precision=f"{precision}, {experts} experts" if experts else precision,
         runner="stock",
         context=_context(model, plan),
-        modules=_adaptable_modules(model),
+        modules={stem: one for stem, one in _adaptable_modules(model).items() if not one.path.startswith(stacked)},
         embedding=stems[table],
         head=stems[head],
         tied=table.weight.data_ptr() == head.weight.data_ptr(),
         end_ids=(end_ids,) if isinstance(end_ids, int) else tuple(end_ids or ()),
         model_type=model.config.model_type,
         head_dim=next((size for m in model.modules() if type(size := getattr(m, "head_dim", None)) is int), 0),
+        parameters=parameters,
     )
