@@ -77,6 +77,13 @@ class AdapterHandle(Protocol):
     def read(self) -> AdapterData: ...
 
 
+class BlendSource(Struct, frozen=True):
+    name: str
+    version: int
+    digest: str
+    weight: float
+
+
 class BaseModule(Struct, frozen=True):
     path: str
     inputs: int

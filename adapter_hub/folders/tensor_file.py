@@ -2,7 +2,7 @@
 
 import json
 import math
-from collections.abc import Iterable
+from collections.abc import Iterable, Mapping
 from pathlib import Path
 
 import msgspec
@@ -84,17 +84,26 @@ def is_zero(buffer: Buffer, ref: TensorRef) -> bool:
     return not (bits_of(buffer, ref) << 1).any()  # the shift drops the sign
 
 
+def _header(tensors: Iterable[tuple[str, str, tuple[int, ...]]]) -> tuple[bytes, int]:
+    """From each tensor's key, dtype and shape. Also gives the size of the whole file."""
+    header: dict[str, object] = {"__metadata__": {"format": "pt"}}
+    position = 0
+    for key, dtype, shape in tensors:
+        end = position + math.prod(shape) * np.dtype(_FLOATS[dtype][0]).itemsize
+        header[key], position = {"dtype": dtype, "shape": shape, "data_offsets": (position, end)}, end
+    encoded = json.dumps(header, separators=(",", ":")).encode()
+    encoded += b" " * (-len(encoded) % 8)
+    return len(encoded).to_bytes(8, "little") + encoded, 8 + len(encoded) + position
+
+
+def float32_header(shapes: Mapping[str, tuple[int, ...]]) -> tuple[bytes, int]:
+    return _header((key, "F32", shapes[key]) for key in sorted(shapes))
+
+
 def write_tensors(path: Path, tensors: Iterable[tuple[str, str, np.ndarray]]) -> None:
     """Each tensor is (key, dtype, bits). Wider types go first, which keeps every one aligned."""
     ordered = sorted(tensors, key=lambda tensor: (-tensor[2].itemsize, tensor[0]))
-    header: dict[str, object] = {"__metadata__": {"format": "pt"}}
-    position = 0
-    for key, dtype, bits in ordered:
-        header[key] = {"dtype": dtype, "shape": bits.shape, "data_offsets": (position, position + bits.nbytes)}
-        position += bits.nbytes
-    encoded = json.dumps(header, separators=(",", ":")).encode()
-    encoded += b" " * (-len(encoded) % 8)
     with path.open("wb") as file:
-        file.write(len(encoded).to_bytes(8, "little") + encoded)
+        file.write(_header((key, dtype, bits.shape) for key, dtype, bits in ordered)[0])
         for _, _, bits in ordered:
             file.write(bits.tobytes())
