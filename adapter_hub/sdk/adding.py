@@ -8,6 +8,7 @@ from pathlib import Path
 from typing import Any
 
 from adapter_hub.client import Client, Json
+from adapter_hub.core.models import ModelSettings
 from adapter_hub.errors import BadRequest
 
 
@@ -44,6 +45,17 @@ def _active_adapter(model: Any) -> str:
     return active[0]
 
 
+def _note_precision(model: Any, folder: Path) -> None:
+    """PEFT does not save it, and the hub warns where its own differs."""
+    from adapter_hub.folders.precision import UNQUANTIZED, precision_in_config, precision_in_name
+    from adapter_hub.folders.saved_settings import write_export_record
+
+    config = model.get_base_model().config
+    held = precision_in_config(config.to_dict().get("quantization_config"))
+    named = precision_in_name(config.name_or_path)  # it alone tells Unsloth's dynamic 4 bits from plain ones
+    write_export_record(folder, ModelSettings(), (named or held) if held else UNQUANTIZED)
+
+
 def add_model(client: Client, model: Any, tokenizer: Any, step: int | None, fields: Json) -> Json:
     """PEFT saves it, so the version is the one that a saved folder would give."""
     adapter = _active_adapter(model)
@@ -52,6 +64,7 @@ def add_model(client: Client, model: Any, tokenizer: Any, step: int | None, fiel
         folder = Path(scratch) if adapter == "default" else Path(scratch, adapter)
         if tokenizer is not None:
             tokenizer.save_pretrained(folder)
+        _note_precision(model, folder)
         if step is not None:
             (folder / "trainer_state.json").write_text(json.dumps({"global_step": step}))
         return add_path(client, str(folder), fields | {"origin": f"of a {type(model).__name__}"})

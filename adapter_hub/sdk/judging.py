@@ -42,6 +42,7 @@ class JudgingMethods(CatalogMethods):
 
             def advance(report: Json) -> None:
                 bar.total = report["total"]
+                bar.set_postfix_str(report["stage"], refresh=False)
                 bar.update(report["done"] - bar.n)
 
             report = run_evaluation(self._client, source, scorer=scorer, on_progress=advance, models=names, **fields)
