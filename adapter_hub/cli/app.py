@@ -12,6 +12,7 @@ from adapter_hub.cli import (
     chat,
     checks,
     evals,
+    generate,
     serve,
     storage,
     traffic,
@@ -45,6 +46,7 @@ _COMMANDS: dict[str, dict[str, Callable[..., None]]] = {
     },
     "Try, check and compare": {
         "chat": chat.chat,
+        "generate": generate.generate,
         "check": checks.check,
         "verify": checks.verify,
         "eval": evals.evaluate,
