@@ -5,7 +5,6 @@ from dataclasses import dataclass
 from functools import cached_property
 from typing import Any
 
-import bitsandbytes as bnb
 import torch
 from torch import Tensor, nn
 
@@ -98,6 +97,8 @@ class Stack:
 
     def _four_bit_product(self, x: Tensor, routing: Routing) -> Tensor:
         """Unsloth quantizes a stack as one tensor. Only the experts that were chosen are dequantized."""
+        import bitsandbytes as bnb  # it takes seconds, which a start from the cache does without
+
         experts, inputs, outputs = self.shape
         codes = self._weight.data.view(torch.uint8).view(experts, -1)
         state = Quantized(codes, self._weight.quant_state).expanded_state(x.dtype)
