@@ -5,6 +5,7 @@ from typing import Annotated, Any, Literal
 import msgspec
 from msgspec import Meta, Struct
 
+from adapter_hub.core.adapters import BlendSource
 from adapter_hub.errors import BadRequest
 
 TokenCount = Annotated[int, Meta(ge=0, le=2**53)]
@@ -113,3 +114,4 @@ class Report(WeightFacts, kw_only=True):
     format: FormatFacts
     probe: Probe
     precision: str | None = None  # what the base is served in
+    blend: list[BlendSource] = []  # what a blend was made of
