@@ -1,4 +1,4 @@
-"""Commands that take adapters into a running hub, and out of it."""
+"""The command that takes adapters into a running hub."""
 
 import os
 import re
@@ -8,13 +8,13 @@ from typing import TYPE_CHECKING, Annotated
 import typer
 
 from adapter_hub.cli.adapters import print_report
+from adapter_hub.cli.export import export as export
 from adapter_hub.cli.options import (
     DEFAULT_URL,
     AsJson,
     Checkpoints,
     Expect,
     Key,
-    Name,
     Url,
     connect,
     guard,
@@ -85,17 +85,3 @@ def add(
     known = f"Nothing new: these files are {name}@{record['version']}"
     out.print(f"{f'Added {added}' if added else known}; {what_is_current(record)}.", style="bold")
     print_report(record["report"])
-
-
-def export(
-    name: Name,
-    folder: Annotated[Path, typer.Argument(help="A new or empty folder.")],
-    url: Url = DEFAULT_URL,
-    key: Key = None,
-    as_json: AsJson = False,
-) -> None:
-    """Write an adapter to a folder that PEFT loads."""
-    if folder.exists() and (not folder.is_dir() or any(folder.iterdir())):
-        raise BadRequest(f"{folder} is not an empty folder, and was left alone. Name a new one.")
-    written = connect(url, key).export(name, folder)
-    print_json({"folder": str(folder), "model": written}) if as_json else out.print(f"Wrote {written} to {folder}.")

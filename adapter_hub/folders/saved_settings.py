@@ -12,15 +12,18 @@ from adapter_hub.folders.files import EXPORT_RECORD
 _LOCAL = ("pinned", "keep_versions", "record", "record_days")  # what this hub keeps; nothing about the model
 
 
-def write_export_record(target: Path, settings: ModelSettings, trained_precision: str | None) -> None:
-    """Writes nothing when there is nothing to say."""
+def chosen_settings(settings: ModelSettings) -> dict[str, Any]:
     defaults = msgspec.to_builtins(ModelSettings())
-    chosen = {
+    return {
         name: value
         for name, value in msgspec.to_builtins(settings).items()
         if value != defaults[name] and name not in _LOCAL
     }
-    if chosen or trained_precision:
+
+
+def write_export_record(target: Path, settings: ModelSettings, trained_precision: str | None) -> None:
+    """Writes nothing when there is nothing to say."""
+    if (chosen := chosen_settings(settings)) or trained_precision:
         record = {"settings": chosen, "trained_precision": trained_precision}
         (target / EXPORT_RECORD).write_bytes(json.dumps(record, indent=2, ensure_ascii=False).encode())
 

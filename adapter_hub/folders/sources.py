@@ -86,6 +86,8 @@ class Intake:
         source, unpacked = self._source, self._workspace / "unpacked"
         if source.repo:
             repository = Repository(source.repo, source.revision, unpacked, self._settings.max_upload)
+            if gguf := repository.fetch_gguf(source.subfolder):
+                return self._from_gguf(gguf)
             return repository.fetch(source.subfolder, source.checkpoints)
         root = source.upload or Path(os.path.expanduser(source.path or ""))
         self._permit(root)

@@ -1,12 +1,13 @@
 """Adapters in and out: registration and export, and vLLM's two routes."""
 
 import asyncio
+import json
 import re
 import tempfile
 import zipfile
 from collections.abc import Iterator
 from pathlib import Path
-from typing import IO
+from typing import IO, get_args
 
 import msgspec
 from litestar import Response, get, post
@@ -18,14 +19,16 @@ from adapter_hub.api.admin.changes import admin_of
 from adapter_hub.api.http import uploads
 from adapter_hub.api.http.bodies import convert, parse_object, read_body, read_object
 from adapter_hub.api.http.paths import unescape
-from adapter_hub.api.http.service import Incoming, service_of
+from adapter_hub.api.http.service import Incoming, hub_of, service_of
 from adapter_hub.api.http.wire import Answer, Json
 from adapter_hub.catalog.descriptions import AdapterRecord
 from adapter_hub.catalog.expectations import NOTHING, Expectation
 from adapter_hub.core.models import ModelSettings
 from adapter_hub.errors import BadRequest, Stale
+from adapter_hub.evals.for_cards import results_of
 from adapter_hub.folders.search import Checkpoints
 from adapter_hub.folders.sources import Source
+from adapter_hub.hub.exports import Format, finish_export
 from adapter_hub.settings import MIB
 
 
@@ -110,11 +113,18 @@ def _zip(folder: Path) -> IO[bytes]:
 
 @get("/admin/adapters/{name:str}/export")
 async def export_adapter(request: Incoming, name: FromPath[str]) -> Answer:
-    """A zip of a folder that PEFT loads."""
-    admin = admin_of(request)
+    """A zip with a model card: a folder that PEFT loads, or with `?format=gguf` an adapter for llama.cpp."""
+    admin, kind = admin_of(request), request.query_params.get("format", "peft")
+    if kind not in get_args(Format):
+        raise BadRequest(
+            "format must be peft or gguf. To merge, run: adapter-hub export NAME FOLDER --format merged", "format"
+        )
     async with admin.workspace() as workspace:
-        version = await admin.export(unescape(name), workspace)
-        file = await asyncio.to_thread(_zip, workspace)
+        (peft := workspace / "peft").mkdir()
+        version = await admin.export(unescape(name), peft)
+        results = await asyncio.to_thread(results_of, service_of(request).evaluations.store, version.digest)
+        folder, left_out = await finish_export(hub_of(request), version, kind, results, peft, workspace)
+        file = await asyncio.to_thread(_zip, folder)
 
     def blocks() -> Iterator[bytes]:
         with file:
@@ -125,6 +135,8 @@ async def export_adapter(request: Incoming, name: FromPath[str]) -> Answer:
         "content-disposition": f'attachment; filename="{re.sub("[/:]", "-", reference)}.zip"',
         "x-adapter-hub-model": reference,
         "x-adapter-hub-digest": version.digest,
+        "x-adapter-hub-format": kind,
+        "x-adapter-hub-left-out": json.dumps([note[:500] for note in left_out]),
     }
     return Stream(blocks(), media_type="application/zip", headers=headers)
 

@@ -1,0 +1,1 @@
+"""The `export` command. The hub writes adapters; a merge runs here, where its gigabytes are wanted."""
