@@ -85,6 +85,26 @@ ARCHITECTURES = {
         "hidden_size_per_layer_input": 64,
         "final_logit_softcapping": 3.0,
     },
+    "granite_hybrid": {
+        "model_type": "granitemoehybrid",
+        "layer_types": ["mamba", "attention"],
+        "num_local_experts": 0,
+        "shared_intermediate_size": 128,
+        "mamba_n_heads": 8,
+        "mamba_d_state": 16,
+        "mamba_chunk_size": 16,
+    },
+    "nemotron_h": {
+        "model_type": "nemotron_h",
+        "num_hidden_layers": 3,
+        "layers_block_type": ["mamba", "attention", "mlp"],
+        "head_dim": 16,
+        "mamba_num_heads": 8,
+        "mamba_head_dim": 16,
+        "ssm_state_size": 16,
+        "n_groups": 2,
+        "chunk_size": 16,
+    },
     "bitnet": {"model_type": "bitnet"},
 }
 ARCHITECTURES["gemma4_moe"] = ARCHITECTURES["gemma4"] | {
