@@ -106,6 +106,8 @@ class Runtime:
         await asyncio.to_thread(self._tidy)
         for name, path in settings.adapters:
             await self._register(name, path)
+        for alias in settings.aliases:
+            await self._name_default_model(alias)
         try:
             await self.hub.models.exactly(settings.default_model)
         except HubError as error:
@@ -122,6 +124,15 @@ class Runtime:
             self.hub.responses.expire()
         except HubError as error:
             log.warning("Leftovers were not swept. %s", error)
+
+    async def _name_default_model(self, alias: str) -> None:
+        target, models = self._settings.default_model, self.hub.models
+        if alias == target or (models.base_called(alias) and models.base_called(target)):
+            return
+        try:
+            await self.admin.set_alias(alias, target)
+        except HubError as error:
+            raise StartupError(f"--alias {alias}: {error}") from error
 
     async def _register(self, name: str, path: str) -> None:
         if not os.path.exists(os.path.expanduser(path)) and await self.hub.models.versions_of(name):
