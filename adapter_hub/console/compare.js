@@ -1,6 +1,7 @@
 import { ApiError, events, forPeople, servable } from "./api.js";
 import { action, form, numberField } from "./controls.js";
 import { empty, field, fill, h, heading } from "./dom.js";
+import { chosenImages, imagePicker } from "./images.js";
 import { baseNames, modelPicker } from "./picker.js";
 
 const MOST_MODELS = 64;
@@ -84,7 +85,7 @@ async function stream(request, signal) {
   for (const { end } of columns) signal.aborted ? end("Stopped") : end("", failure);
 }
 
-function send({ prompt, system, temperature, max_tokens }, models) {
+async function send({ prompt, system, temperature, max_tokens }, models) {
   if (!models.length || models.length > MOST_MODELS)
     throw new Error(`Choose from 1 to ${MOST_MODELS} models.`);
   const request = {
@@ -93,6 +94,7 @@ function send({ prompt, system, temperature, max_tokens }, models) {
     system: system.value,
     temperature: temperature.readNumber(),
     max_tokens: max_tokens.readNumber(),
+    images: await chosenImages(),
   };
   running.abort();
   running = new AbortController();
@@ -116,6 +118,7 @@ export async function compare({ status }) {
   const controls = [
     picker,
     field("Prompt", prompt),
+    status.bases.some((base) => base.takes_images) && imagePicker(),
     h(
       ".fields",
       h(

@@ -5,13 +5,17 @@ from typing import Any
 
 from msgspec import Struct
 
-from adapter_hub.api.http.fields import FieldSorter, hints
+from adapter_hub.api.http.fields import FieldSorter, hints, refused
 from adapter_hub.api.http.wire import Json
 from adapter_hub.errors import BadRequest, Unsupported
 from adapter_hub.text.chat import Image
 
 IMAGE_PARTS = ("image_url", "input_image", "image")
-_HINTS = hints("detail uuid cache_control prompt_cache_breakpoint")
+_HINTS = {
+    **hints("detail uuid cache_control prompt_cache_breakpoint"),
+    **refused("transformations", unless=({}, {"oversized_image": "downsize"})),
+    **refused("min_pixels max_pixels resized_width resized_height"),  # Qwen's own
+}
 _DATA_URL = re.compile(r"\s*data:[^,]{0,200};base64,", re.IGNORECASE)
 _BASE64 = re.compile(r"[\w+/=\s-]{32,}", re.ASCII)
 _CURE = "Send the file itself, as data:image/png;base64,... or, to /v1/messages, as a source of type base64."
@@ -61,5 +65,6 @@ def read_image(fields: Any, where: str, sorter: FieldSorter) -> Image:
     if file_id:
         raise Unsupported(f"{where} has a file_id, and the hub stores no files. {_CURE}", where)
     if len(urls := [url for url in given if url]) != 1:
-        raise BadRequest(f"{where} must hold one image, and has {len(urls)}. {_CURE}", where.partition("[")[0])
+        message = f"{where} is of type {part.type}, and must hold one image, not {len(urls)}. {_CURE}"
+        raise Unsupported(message, where.partition("[")[0])
     return image_at(urls[0], where)

@@ -44,4 +44,4 @@ def with_vision(runner: Runner, model: Any) -> Runner:
         return cast(Runner, VisionRunner(runner, model, Tower(modules, refusal=found), None))
     tower = Tower(modules, token=config.image_token_id, is_bidirectional=config.model_type == "gemma3")
     kind = StockVisionRunner if isinstance(runner, StockRunner) else VisionRunner
-    return cast(Runner, kind(runner, model, tower, ImageEncoder(model, found)))
+    return cast(Runner, kind(runner, model, tower, ImageEncoder(model, found, runner.info)))

@@ -7,6 +7,7 @@ import numpy as np
 import torch
 from torch import Tensor, nn
 
+from adapter_hub.core.adapters import BaseInfo
 from adapter_hub.core.images import PlacedImage
 from adapter_hub.core.jobs import Job
 from adapter_hub.core.pixels import Processor, decode
@@ -18,11 +19,10 @@ class _Reached(Exception):
 
 
 class ImageEncoder:
-    def __init__(self, model: Any, processor: Processor) -> None:
+    def __init__(self, model: Any, processor: Processor, info: BaseInfo) -> None:
         self._model, self._processor = model.base_model, processor  # without the head, which a runner may repack
         self._decoder, self._token = model.get_decoder(), model.config.image_token_id
-        table = model.get_input_embeddings().weight
-        self.device, self._dtype = table.device, table.dtype
+        self._device, self._dtype = torch.device(info.device), getattr(torch, info.dtype)
         # Gemma 4 has a second table, in which an image's rows are padding.
         config = self._decoder.config
         self.stand_in = config.pad_token_id if getattr(config, "hidden_size_per_layer_input", 0) else None
@@ -30,7 +30,7 @@ class ImageEncoder:
     def encode(self, image: PlacedImage, patches: dict[nn.Module, Patch]) -> Tensor:
         """[1 + layers that add more, rows, hidden]"""
         inputs = {
-            name: value.to(self.device, self._dtype if value.is_floating_point() else None)
+            name: value.to(self._device, self._dtype if value.is_floating_point() else None)
             for name, value in self._processor(decode(image.content), image.options)[1].items()
             if name != "attention_mask" and not name.endswith("token_type_ids") and torch.is_tensor(value)
         }
@@ -41,7 +41,7 @@ class ImageEncoder:
             raise _Reached
 
         # Given no positions, Qwen would work its own out and keep them for whichever sequence comes next.
-        positions = torch.arange(len(is_image), device=self.device)[None]
+        positions = torch.arange(len(is_image), device=self._device)[None]
         with self._decoder.register_forward_pre_hook(stop, with_kwargs=True), patched(patches), suppress(_Reached):
             self._model(**inputs, position_ids=positions, use_cache=False)
         return torch.stack([reached["inputs_embeds"][0, is_image], *(reached.get("deepstack_visual_embeds") or ())])
