@@ -95,6 +95,8 @@ class Settings:
     replicas: int = 0
     ray_address: str | None = None
 
+    aliases: tuple[str, ...] = ()  # pointed at the default model at start-up
+
     @property
     def is_local(self) -> bool:
         return is_loopback(self.host)

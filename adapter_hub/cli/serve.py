@@ -4,6 +4,7 @@ from typing import Annotated, Any
 import typer
 
 from adapter_hub import settings as config
+from adapter_hub.cli import llama_flags
 from adapter_hub.cli.options import DataDir, data_dir_or_default, parse_size, split_pair
 from adapter_hub.settings import Settings
 
@@ -30,7 +31,10 @@ Loader = Annotated[config.Loader, _option("LOADER", "auto is Unsloth where it is
 
 
 def serve(
-    base: Annotated[list[str], _option("BASE", "A hub id, a folder or a bare name. Repeatable with --replicas.")],
+    context: typer.Context,
+    base: Annotated[
+        list[str] | None, _option("BASE", "A hub id, a folder, a GGUF file or a bare name. Repeatable with --replicas.")
+    ] = None,
     host: Host = Settings.host,
     port: Port = Settings.port,
     data_dir: DataDir = None,
@@ -97,6 +101,13 @@ def serve(
     log_format: Annotated[config.LogFormat, _option("LOG_FORMAT", "On standard error.", _CLIENTS)] = "text",
     replicas: Annotated[int, _option("REPLICAS", "Run this many engines for each base.", _RAY, min=0)] = 0,
     ray_address: Annotated[str | None, _option("RAY_ADDRESS", "Default: start a local Ray.", _RAY)] = None,
+    model: llama_flags.Model = None,
+    hf_repo: llama_flags.Repository = None,
+    hf_file: llama_flags.File = None,
+    lora: llama_flags.Loras = None,
+    lora_init_without_apply: llama_flags.Unapplied = False,
+    ctx_size: llama_flags.Context = None,
+    alias: llama_flags.Aliases = None,
 ) -> None:
     """Load a base, and serve it and its adapters."""
     given = {name: value for name, value in locals().items() if name in Settings.__dataclass_fields__}
@@ -106,12 +117,13 @@ def serve(
         raise typer.BadParameter("--ray-address needs --replicas.")
     settings = Settings(
         **given,
-        bases=tuple(dict.fromkeys(base)),
+        bases=tuple(dict.fromkeys(base or [])),
         adapters=tuple(split_pair(pair, "NAME=PATH") for pair in adapter or []),
         adapter_roots=tuple(root.expanduser() for root in adapter_root or []),
         cors_origins=tuple(origin.rstrip("/") for origin in cors_origin or []),
         allowed_hosts=tuple(host.lower() for host in allow_host or []),
     )
+    settings = llama_flags.with_llama_flags(settings, context)
     _prepare_process(settings)
     from adapter_hub import serve as wiring
 
