@@ -32,7 +32,8 @@ _LLAMA_SERVER: Neutral = {
 
 _VLLM: Neutral = {
     **hints("priority request_id session_id stream_interval include_reasoning truncation_side"),
-    **hints("spaces_between_special_tokens media_io_kwargs mm_processor_kwargs return_mm_kwargs"),
+    **hints("spaces_between_special_tokens return_mm_kwargs"),
+    **refused("media_io_kwargs mm_processor_kwargs", unless=({},)),
     **hints("return_prompt_text return_token_offsets routed_experts_prompt_start"),
     **hints("guided_decoding_backend guided_whitespace_pattern"),
     **refused("truncate_prompt_tokens prompt_logprobs logprob_token_ids prompt_embeds"),
