@@ -1,10 +1,11 @@
 """Stored evaluation runs. Their plans and results are JSON that `evals` owns. Every method blocks."""
 
 import time
-from sqlite3 import Row
+from collections.abc import Callable, Iterable
+from sqlite3 import IntegrityError, Row
 
 from adapter_hub.catalog.database import Database
-from adapter_hub.errors import NotFound
+from adapter_hub.errors import BadRequest, NotFound
 
 _RUNS = "SELECT *, (SELECT count(*) FROM eval_results WHERE run = id) AS done FROM eval_runs"
 _IS_RUNNING = "SELECT 1 FROM eval_runs WHERE id = ? AND status = 'running'"
@@ -18,7 +19,7 @@ class EvalStore:
         with self._database.write() as db:
             db.execute("INSERT OR IGNORE INTO datasets VALUES (?, ?)", (dataset, examples))
             db.execute(
-                "INSERT INTO eval_runs VALUES (?, ?, ?, 'running', NULL, ?)",
+                "INSERT INTO eval_runs VALUES (?, ?, ?, 'running', NULL, ?, NULL)",
                 (run_id, dataset, plan, time.time()),
             )
 
@@ -38,6 +39,9 @@ class EvalStore:
         )
         return rows[0]["id"] if rows else None
 
+    def on_dataset(self, dataset: str) -> list[Row]:
+        return self._database.query("SELECT * FROM eval_runs WHERE dataset = ? ORDER BY created_at DESC", dataset)
+
     def is_running(self, run_id: str) -> bool:
         return bool(self._database.query(_IS_RUNNING, run_id))
 
@@ -56,6 +60,14 @@ class EvalStore:
         rows = self._database.query(f"{sql} ORDER BY 1", run_id, model, examples.start, examples.stop - 1)
         return {row["example"]: row["result"] for row in rows}
 
+    def scores(self, run_id: str, model: str, examples: range) -> dict[int, str]:
+        sql = "SELECT example, scores FROM eval_scores WHERE run = ? AND model = ? AND example BETWEEN ? AND ?"
+        return dict(map(tuple, self._database.query(sql, run_id, model, examples.start, examples.stop - 1)))
+
+    def done_by_model(self, run_id: str) -> dict[str, int]:
+        sql = "SELECT model, count(*) FROM eval_results WHERE run = ? GROUP BY 1"
+        return dict(map(tuple, self._database.query(sql, run_id)))
+
     def finished_by_all(self, run_id: str, models: int) -> list[int]:
         sql = "SELECT example FROM eval_results WHERE run = ? GROUP BY 1 HAVING count(*) = ? ORDER BY 1"
         return [row["example"] for row in self._database.query(sql, run_id, models)]
@@ -67,6 +79,36 @@ class EvalStore:
                 return False
             db.execute("INSERT OR IGNORE INTO eval_results VALUES (?, ?, ?, ?)", (run_id, model, example, result))
             return True
+
+    def add_scores(
+        self, run_id: str, rows: Iterable[tuple[str, int, str]], update: Callable[[str | None], tuple[str, bool]]
+    ) -> None:
+        """`update` takes the run's scoring, and gives the new one and whether earlier scores stand."""
+        with self._database.write() as db:
+            if not (run := db.execute("SELECT scoring FROM eval_runs WHERE id = ?", (run_id,)).fetchone()):
+                raise NotFound("That evaluation has just been deleted.")
+            scoring, keeps_earlier = update(run["scoring"])
+            if not keeps_earlier:
+                db.execute("DELETE FROM eval_scores WHERE run = ?", (run_id,))
+            db.execute("UPDATE eval_runs SET scoring = ? WHERE id = ?", (scoring, run_id))
+            for row in rows:
+                try:
+                    db.execute("INSERT OR REPLACE INTO eval_scores VALUES (?, ?, ?, ?)", (run_id, *row))
+                except IntegrityError:
+                    raise BadRequest(f"The run has no reply of {row[0][:200]} to row {row[1]}.", "rows") from None
+
+    def reopen(self, run_id: str, plan: str, models: list[str]) -> None:
+        """Keeps the results of `models`."""
+        with self._database.write() as db:
+            others = f"model NOT IN ({', '.join('?' * len(models))})"
+            db.execute(f"DELETE FROM eval_results WHERE run = ? AND {others}", (run_id, *models))
+            db.execute("UPDATE eval_runs SET plan = ?, status = 'running', error = NULL WHERE id = ?", (plan, run_id))
+
+    def finish(self, run_id: str, plan: str) -> None:
+        """Unless the plan has grown meanwhile."""
+        with self._database.write() as db:
+            sql = "UPDATE eval_runs SET status = 'done' WHERE id = ? AND status = 'running' AND plan = ?"
+            db.execute(sql, (run_id, plan))
 
     def restart(self, run_id: str, plan: str) -> None:
         with self._database.write() as db:

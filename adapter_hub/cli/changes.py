@@ -94,18 +94,34 @@ def alias(
 
 def _print_move(record: Json, as_json: bool) -> None:
     print_json(record) if as_json else out.print(f"{what_is_current(record)}.")
+    if not as_json:
+        _print_removed(record)
 
 
 def promote(
     name: Name,
     version: Annotated[int | None, typer.Argument(help="Instead of @N. With neither, the newest.")] = None,
+    best: Annotated[
+        str | None, typer.Option(metavar="METRIC", help="The version that the newest evaluation found best by this.")
+    ] = None,
+    run: Annotated[str | None, typer.Option(help="With --best, go by this evaluation.")] = None,
+    lowest: Annotated[bool, typer.Option("--lowest", help="With --best, less is better, as it is for loss.")] = False,
     expect: Expect = None,
     url: Url = DEFAULT_URL,
     key: Key = None,
     as_json: AsJson = False,
 ) -> None:
     """Make a version current. Running requests keep the weights that they began with."""
-    _print_move(connect(url, key).adapter("POST", name, "/promote", {"version": version} | guard(expect)), as_json)
+    choice = {"version": version, "best": best, "run": run, "lowest": lowest or None}
+    record = connect(url, key).adapter("POST", name, "/promote", choice | guard(expect))
+    if (found := record.get("best")) and not as_json:
+        out.print(
+            f"{found['reference']} has the {'lowest' if found['lowest'] else 'highest'} {best}, {found['value']:.4g}, "
+            f"of {len(found['values'])} in run {found['run']} on {found['filename']}.",
+            soft_wrap=True,
+        )
+        print_facts({}, found["warnings"])
+    _print_move(record, as_json)
 
 
 def rollback(

@@ -1,21 +1,39 @@
-import base64
-import time
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
 from pathlib import Path
 from typing import TYPE_CHECKING, Annotated, Any, Literal
 
 import typer
 
 from adapter_hub.cli.eval_report import print_report
-from adapter_hub.cli.options import DEFAULT_URL, AsJson, Key, Url, connect
+from adapter_hub.cli.gates import Threshold, exempt_from_gate, load_scorer
+from adapter_hub.cli.options import (
+    DEFAULT_URL,
+    Adapters,
+    AsJson,
+    Base,
+    DataDir,
+    HubOptions,
+    Key,
+    Url,
+    connect,
+    open_hub,
+)
 from adapter_hub.cli.output import CHECK_FAILED, errors, out, print_json, print_table, when
-from adapter_hub.cli.scoring import Threshold, add_scores, exempt_from_gate, load_scorer
-from adapter_hub.errors import BadRequest, HubError
+from adapter_hub.errors import HubError
 
 if TYPE_CHECKING:
     from adapter_hub.client import Client
 
 Json = dict[str, Any]
 MaxTokens = Annotated[int, typer.Option(min=0, help="For each reply. 0 measures loss alone.")]
+Samples = Annotated[int, typer.Option(min=1, help="Replies to each row, for pass@k.")]
+Temperature = Annotated[float | None, typer.Option(min=0, help="Default: 0 for one sample, and 0.8 for several.")]
+Seed = Annotated[int, typer.Option(min=0, help="For the samples.")]
+Scorer = Annotated[
+    str | None,
+    typer.Option(metavar="MODULE:FUNCTION", help="Called here as (output, expected, row). Returns numbers."),
+]
 Changed = Annotated[
     Literal["better", "worse", "any"] | None,
     typer.Option(help="List the rows that differ from the baseline's."),
@@ -23,36 +41,32 @@ Changed = Annotated[
 Output = Annotated[Path | None, typer.Option(help="Write every row's result to a .jsonl or .csv file.")]
 
 
-def run_evaluation(client: "Client", file: Path, **fields: Any) -> Json:
-    """Starts a run with the route's `fields`, follows it, and raises unless it ends as done."""
-    data = base64.b64encode(file.read_bytes()).decode()
-    report = _follow(client, client.post("/admin/evals", data_base64=data, filename=file.name, **fields))
-    _require_done(report)
-    return report
-
-
-def _follow(client: "Client", report: Json, baseline: str | None = None) -> Json:
+@contextmanager
+def showing_progress(client: "Client") -> Iterator[Callable[[Json], None]]:
     from rich.progress import BarColumn, MofNCompleteColumn, Progress, TimeRemainingColumn
 
-    run_id = report["id"]
-    if report["stage"] == "checking":
-        errors.print(f"Evaluation {run_id} is checking {report['data']['rows']} rows.", style="dim")
-    columns = (f"Evaluation {run_id}: {{task.description}}", BarColumn(), MofNCompleteColumn(), TimeRemainingColumn())
+    columns = ("Evaluation {task.description}", BarColumn(), MofNCompleteColumn(), TimeRemainingColumn())
+    progress = Progress(*columns, console=errors, transient=True, disable=not errors.is_terminal, redirect_stdout=False)
+    task, seen = progress.add_task("", total=None), dict[str, Any]()
+
+    def show(report: Json) -> None:
+        run_id, stage, rows = report["id"], report["stage"], report["data"]["rows"]
+        if stage == "checking" and not seen:
+            errors.print(f"Evaluation {run_id} is checking {rows} rows.", style="dim")
+        seen.update(report)
+        completed, total = (report["checked"], rows) if stage == "checking" else (report["done"], report["total"])
+        progress.update(task, description=f"{run_id}: {stage}", completed=completed, total=total)
+
     try:
-        with Progress(*columns, console=errors, transient=True, disable=not errors.is_terminal) as progress:
-            task = progress.add_task("")
-            while report["status"] == "running":
-                if report["stage"] == "checking":
-                    completed, total = report["checked"], report["data"]["rows"]
-                else:
-                    completed, total = report["done"], report["total"]
-                progress.update(task, description=report["stage"], completed=completed, total=total)
-                time.sleep(0.25)
-                report = client.get(f"/admin/evals/{run_id}", baseline=baseline)
-    except (KeyboardInterrupt, HubError):
-        errors.print(f"The run is kept. `adapter-hub evals {run_id}` follows it; with --cancel, stops it.")
+        with progress:
+            yield show
+    except (KeyboardInterrupt, HubError) as error:
+        if seen and getattr(error, "status", 500) >= 500:
+            then = "A hub on this data folder resumes it, and " if client.is_in_process else ""
+            errors.print(
+                f"The run is kept. {then}`adapter-hub evals {seen['id']}` follows it; with --cancel, stops it."
+            )
         raise
-    return report
 
 
 def _present(client: "Client", report: Json, changed: str | None, output: Path | None, as_json: bool) -> None:
@@ -65,12 +79,6 @@ def _present(client: "Client", report: Json, changed: str | None, output: Path |
     print_json(report) if as_json else print_report(report)
 
 
-def _require_done(report: Json) -> None:
-    if report["status"] != "done":
-        state = f"The run is {report['status']} after {report['done']} of {report['total']}."
-        raise BadRequest(f"{state} {report['error'] or ''}".strip())
-
-
 def evaluate(
     file: Annotated[Path, typer.Argument(exists=True, dir_okay=False, help="JSON Lines, JSON or CSV.")],
     models: Annotated[str, typer.Option(help="Comma-separated. NAME@* is every version.")],
@@ -79,9 +87,10 @@ def evaluate(
         str | None,
         typer.Option(help="Thresholds exempt it; `none` exempts none. Default: the base if listed, or the first."),
     ] = None,
-    scorer: Annotated[
-        str | None, typer.Option(metavar="MODULE:FUNCTION", help="Called here as (output, expected).")
-    ] = None,
+    samples: Samples = 1,
+    temperature: Temperature = None,
+    seed: Seed = 0,
+    scorer: Scorer = None,
     threshold: Annotated[
         list[str] | None, typer.Option(help="Exit with 4 unless, say, 'exact_match>=0.8' or 'loss<baseline'.")
     ] = None,
@@ -89,23 +98,35 @@ def evaluate(
     output: Output = None,
     url: Url = DEFAULT_URL,
     key: Key = None,
+    base: Base = None,
+    adapter: Adapters = None,
+    data_dir: DataDir = None,
+    option: HubOptions = None,
     as_json: AsJson = False,
 ) -> None:
     """Compare models on a data set."""
-    thresholds = [Threshold.parse(text) for text in threshold or []]
+    from adapter_hub.evals.datasets import read_dataset
+    from adapter_hub.sdk.evaluation import run_evaluation
+
+    thresholds = [Threshold.parse(text, bool(scorer), samples) for text in threshold or []]
     if scorer and not max_tokens:
         raise typer.BadParameter("--scorer needs replies, and --max-tokens 0 writes none.")
     names = [name.strip() for name in models.split(",") if name.strip()]
     needs_baseline = changed or any(one.bound is None for one in thresholds)
     if needs_baseline and baseline == "none" and baseline not in names:
         raise typer.BadParameter("--changed and a threshold against `baseline` need a --baseline other than none.")
-    client, score = connect(url, key), load_scorer(scorer) if scorer else None
-    report = run_evaluation(client, file, models=names, baseline=baseline, max_tokens=max_tokens)
-    if score:
-        add_scores(report, client.get(f"/admin/evals/{report['id']}/rows")["data"], score)
-    report["failures"] = [failure for one in thresholds for failure in one.failures(report)]
-    report["exempt"] = exempt_from_gate(report) if thresholds else None
-    _present(client, report, changed, output, as_json)
+    score = load_scorer(scorer) if scorer else None
+    if base:  # a bad file need not wait for the base to load
+        read_dataset(file.read_bytes(), file.name)
+    fields: Json = {"max_tokens": max_tokens, "samples": samples, "temperature": temperature, "seed": seed}
+    with open_hub(url, key, base, data_dir, adapter, option) as hub:
+        with showing_progress(hub.client) as show:
+            report = run_evaluation(
+                hub.client, file, scorer=score, on_progress=show, models=names, baseline=baseline, **fields
+            )
+        report["failures"] = [failure for one in thresholds for failure in one.failures(report)]
+        report["exempt"] = exempt_from_gate(report) if thresholds else None
+        _present(hub.client, report, changed, output, as_json)
     if report["exempt"]:
         note = f"{report['exempt']} is the baseline, so the thresholds exempt it. --baseline none exempts none."
         errors.print(note, style="yellow", soft_wrap=True)
@@ -120,15 +141,18 @@ def stored_runs(
     cancel: Annotated[bool, typer.Option("--cancel", help="Stop the run, and keep its finished rows.")] = False,
     delete: Annotated[bool, typer.Option("--delete", help="Delete the run.")] = False,
     baseline: Annotated[str | None, typer.Option(help="Compare with another of its models, or `none`.")] = None,
+    scorer: Scorer = None,
     changed: Changed = None,
     output: Output = None,
     url: Url = DEFAULT_URL,
     key: Key = None,
     as_json: AsJson = False,
 ) -> None:
-    """List, show, export, cancel or delete stored evaluations."""
+    """List, show, score, export, cancel or delete stored evaluations."""
+    from adapter_hub.sdk.evaluation import follow, require_done, score_run
+
     client = connect(url, key)
-    if run is None and (cancel or delete or baseline or changed or output):
+    if run is None and (cancel or delete or baseline or scorer or changed or output):
         raise typer.BadParameter("Name the run.")
     if run is None:
         listing = client.get("/admin/evals")
@@ -155,7 +179,10 @@ def stored_runs(
         return print_json({"deleted": run}) if as_json else out.print(f"Deleted {run}.")
     if cancel:
         client.post(f"/admin/evals/{run}/cancel")
-    report = _follow(client, client.get(f"/admin/evals/{run}", baseline=baseline), baseline)
+    score = load_scorer(scorer) if scorer else None
+    with showing_progress(client) as show:
+        report = follow(client, client.get(f"/admin/evals/{run}", baseline=baseline), show)
+        report = score_run(client, report, score, show, again=True) if score else report
     _present(client, report, changed, output, as_json)
     if not cancel:
-        _require_done(report)
+        require_done(report)

@@ -10,7 +10,8 @@ import platformdirs
 import typer
 
 from adapter_hub.cli.eval_report import print_report
-from adapter_hub.cli.evals import MaxTokens, run_evaluation
+from adapter_hub.cli.evals import MaxTokens, Samples, Scorer, Seed, Temperature, showing_progress
+from adapter_hub.cli.gates import load_scorer
 from adapter_hub.cli.options import DEFAULT_URL, Key, Url, connect
 from adapter_hub.cli.output import REFUSED, errors, out
 from adapter_hub.errors import HubError
@@ -84,21 +85,6 @@ def _settled(folder: Path, at_once: bool) -> Iterator[tuple["Candidate", str]]:
             yield checkpoint, sha256(ascii(files).encode()).hexdigest()[:32]
 
 
-def _wait_for_hub(client: "Client") -> None:
-    is_announced = False
-    while True:
-        try:
-            client.get("/admin/status")
-            return
-        except HubError as error:
-            if error.status != 503:
-                raise
-        if not is_announced:
-            errors.print("Waiting for the hub to load its base.", style="dim")
-        is_announced = True
-        time.sleep(0.5)
-
-
 def watch(
     folder: Annotated[Path, typer.Argument(file_okay=False, help="The trainer's output folder.")],
     name: Annotated[str | None, typer.Option(help="The adapter's name. Default: the folder's.")] = None,
@@ -106,8 +92,12 @@ def watch(
         Path | None,
         typer.Option("--eval", exists=True, dir_okay=False, help="Evaluate each checkpoint on this."),
     ] = None,
-    baseline: Annotated[str, typer.Option(help="What each is compared with.")] = "base",
+    baseline: Annotated[str | None, typer.Option(help="What each is compared with. Default: the base.")] = None,
     max_tokens: MaxTokens = 256,
+    samples: Samples = 1,
+    temperature: Temperature = None,
+    seed: Seed = 0,
+    scorer: Scorer = None,
     interval: Annotated[float, typer.Option(min=0.1, help="Seconds between looks.")] = 5,
     once: Annotated[bool, typer.Option("--once", help="Take what is there, and stop.")] = False,
     url: Url = DEFAULT_URL,
@@ -115,29 +105,40 @@ def watch(
 ) -> None:
     """Register each finished checkpoint of a training run as a version, without making it current."""
     from adapter_hub.evals.datasets import read_dataset
+    from adapter_hub.sdk.evaluation import run_evaluation
 
     client, folder = connect(url, key), folder.resolve()
     if data:
         read_dataset(data.read_bytes(), data.name)
+    elif scorer or baseline or samples > 1 or temperature is not None:
+        raise typer.BadParameter("--scorer, --baseline, --samples and --temperature need --eval.")
+    if scorer and not max_tokens:
+        raise typer.BadParameter("--scorer needs replies, and --max-tokens 0 writes none.")
+    name, score = name or folder.name, load_scorer(scorer) if scorer else None
+    fields: Json = {"series": name, "baseline": baseline, "max_tokens": max_tokens, "scorer": score}
+    fields |= {"samples": samples, "temperature": temperature, "seed": seed}
     if once and not folder.is_dir():
         raise typer.BadParameter(f"There is no folder {folder}.")
-    _wait_for_hub(client)
+    client.get("/admin/status")
     errors.print(f"Watching {folder} for checkpoints.", style="dim")
-    registrar, handled, refused = _Registrar(client, name or folder.name, folder), set[str](), False
+    registrar, handled, refused = _Registrar(client, name, folder), set[str](), False
     while True:
+        report = None
         for checkpoint, stamp in _settled(folder, at_once=once):
             if stamp in handled:
                 continue
             handled.add(stamp)
             try:
                 if (reference := registrar.register(checkpoint, stamp)) and data:
-                    fields = {"models": [reference], "baseline": baseline, "max_tokens": max_tokens}
-                    print_report(run_evaluation(client, data, reuse=True, **fields))
+                    with showing_progress(client) as show:
+                        report = run_evaluation(client, data, on_progress=show, models=[reference], **fields)
             except (HubError, OSError) as error:  # OSError: the trainer has just rotated it away
                 if isinstance(error, HubError) and (error.code == "unreachable" or error.status == 503):
                     handled.remove(stamp)  # the hub is restarting
                 errors.print(f"{checkpoint.folder.name}: {error}", style="red", soft_wrap=True)
                 refused = True
+        if report:
+            print_report(report)
         if once:
             raise typer.Exit(REFUSED if refused else 0)
         time.sleep(interval)

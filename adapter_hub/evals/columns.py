@@ -6,6 +6,8 @@ CONVERSATIONS = ("messages", "conversations", "conversation")
 PROMPTS = ("prompt", "instruction", "question")
 INPUTS = ("input", "context")
 REPLIES = ("completion", "output", "response", "answer", "expected", "target")
+TEXTS = ("text", "sentence")  # a classifier's rows
+LABELS = ("label", "labels")
 _SEPARATORS = re.compile(r"[\s_-]+")
 
 

@@ -1,158 +1,86 @@
-"""From the row shapes that people have to one: a conversation and the reply expected of it.
+"""From the row shapes that people have to one: a conversation, and the reply expected of it if there is one.
 
 A ValueError says what is wrong with a row, and how to mend it.
 """
 
 import json
-import math
 import re
-from functools import lru_cache
+from collections.abc import Sequence
 from typing import Any
 
 from msgspec import UNSET, Struct, UnsetType
 
-from adapter_hub.core.files import parse_json
-from adapter_hub.evals.columns import CONVERSATIONS, INPUTS, PROMPTS, REPLIES, column_name
+from adapter_hub.evals.columns import CONVERSATIONS, INPUTS, LABELS, PROMPTS, REPLIES, TEXTS
 from adapter_hub.evals.metrics import is_json
-
-Json = dict[str, Any]
-Turn = dict[str, str]  # a role and content, and perhaps a name and reasoning_content
-THOUGHT = re.compile(r"\s*<think>\n?(.*?</think>\s*)", re.S)
-_ROLES = (
-    dict.fromkeys(("system", "developer"), "system")
-    | dict.fromkeys(("user", "human"), "user")
-    | dict.fromkeys(("assistant", "gpt", "model", "bot"), "assistant")
+from adapter_hub.evals.turns import (
+    EMPTY,
+    Json,
+    Turn,
+    as_structure,
+    as_text,
+    fields_of,
+    is_conversation,
+    read_history,
+    read_turn,
+    refuse_attachments,
+    take_one,
 )
-_ATTACHMENTS = ("image", "images", "video", "videos", "audio", "audios", "documents")
-_EMPTY: tuple[Any, ...] = (None, "", [], {}, "[]", "{}")
+
+THOUGHT = re.compile(r"\s*<think>\n?(.*?</think>\s*)", re.S)
 
 
 class Example(Struct, frozen=True):
     line: int
     messages: list[Turn]
-    expected: str
+    expected: str | None  # None for a prompt alone
     extra: Json = {}  # the row's other fields, for a user's scorer
     tools: list[Json] | UnsetType = UNSET  # each function's definition
     chat_template_kwargs: Json | UnsetType = UNSET
+    expected_tool_calls: list[Json] | UnsetType = UNSET
+    raw: bool | UnsetType = UNSET  # its one message is text to continue, with no template
 
     @property
     def answer(self) -> str:
         """The expected reply without its reasoning."""
-        thought = THOUGHT.match(self.expected)
-        return self.expected[thought.end() if thought else 0 :].strip()
+        thought = THOUGHT.match(expected := self.expected or "")
+        return expected[thought.end() if thought else 0 :].strip()
 
     @property
     def expects_json(self) -> bool:
         """A bare number or `true` parses as JSON too, but is an ordinary answer."""
-        return self.answer.startswith(("{", "[")) and is_json(self.answer)
+        return not self.expected_tool_calls and self.answer.startswith(("{", "[")) and is_json(self.answer)
+
+    @property
+    def reply(self) -> list[Turn]:
+        """The expected turn, if there is one."""
+        turn = {"role": "assistant", "content": self.expected, "tool_calls": self.expected_tool_calls or []}
+        return [] if self.expected is None else [turn | {"reasoning_content": self.extra.get("reasoning_content")}]
 
 
-@lru_cache(maxsize=8)  # a file's rows have the same few keys
-def _names(keys: tuple[str, ...]) -> list[str]:
-    return [column_name(key) for key in keys]
-
-
-def _fields(record: Json) -> Json:
-    fields = dict(zip(_names(tuple(record)), record.values(), strict=True))
-    if len(fields) < len(record):
-        raise ValueError("two of its fields differ only in case or spacing. Keep one")
-    return fields
-
-
-def _take_one(row: Json, *names: str) -> Any:
-    taken, value = None, None
-    for name in names:
-        if name not in row or (other := row.pop(name)) in (None, ""):
-            continue
-        if taken and json.dumps(other) != json.dumps(value):
-            raise ValueError(f"it has both {taken} and {name}, and they differ. Keep one")
-        taken, value = name, other
-    return value
-
-
-def _text(value: Any, what: str) -> str:
-    if isinstance(value, str):
-        return value
-    if isinstance(value, int) or (isinstance(value, float) and math.isfinite(value)):
-        return json.dumps(value)
-    parts = value if isinstance(value, list) else []
-    if parts and all(isinstance(part, dict) and isinstance(part.get("text"), str) for part in parts):
-        return "".join(part["text"] for part in parts)
-    shown = json.dumps(value)[:40]
-    raise ValueError(f"its {what} is {shown}, not text. Write it as the string that the model sees")
-
-
-def _structure(value: Any, kind: type, what: str) -> Any:
-    """A list or an object, which a CSV cell holds as JSON."""
-    if value in _EMPTY:
-        return kind()
-    try:
-        value = parse_json(value) if isinstance(value, str) else value
-    except ValueError as error:
-        raise ValueError(f"its {what} field is not valid JSON: {error}") from None
-    if not isinstance(value, kind):
-        raise ValueError(f"its {what} field is not a JSON {'list' if kind is list else 'object'}")
-    return value
-
-
-def _turn(original: Any) -> Turn:
-    if not isinstance(original, dict):
-        raise ValueError("its messages are not a list of objects")
-    fields = _fields(original)
-    role = str(_take_one(fields, "role", "from"))
-    if fields.get("tool_calls") or fields.get("function_call"):
-        raise ValueError("a turn calls a tool, and only text can be scored. Leave the row out")
-    if role.lower() not in _ROLES:
-        raise ValueError(f"a turn has the role {role[:40]!r}. Use system, user and assistant")
-    _refuse_attachments(fields)
-    content = _take_one(fields, "content", "value")
-    turn = {"role": _ROLES[role.lower()], "content": _text("" if content is None else content, "content")}
-    reasoning = _take_one(fields, "reasoning_content", "reasoning", "thinking")
-    optional = {"name": fields.get("name"), "reasoning_content": reasoning}
-    return turn | {name: _text(value, name) for name, value in optional.items() if value}
-
-
-def _refuse_attachments(fields: Json) -> None:
-    for name, value in fields.items():
-        if name in _ATTACHMENTS and value not in _EMPTY:
-            raise ValueError(
-                f"its {name} field cannot be shown to the model. Put it in the prompt as text, "
-                "or rename it if it is no part of the prompt"
-            )
-
-
-def _is_conversation(value: Any) -> bool:
-    return isinstance(value, list) and all(isinstance(t, dict) and "text" not in t for t in value)
-
-
-def _history(value: Any) -> list[Turn]:
-    """Alpaca's pairs of a prompt and a reply, or turns."""
-    turns = []
-    for entry in _structure(value, list, "history"):
-        if isinstance(entry, dict):
-            turns.append(_turn(entry))
-        elif isinstance(entry, list) and len(entry) == 2:
-            pair = zip(("user", "assistant"), entry, strict=True)
-            turns += [{"role": role, "content": _text(text, "history")} for role, text in pair]
-        else:
-            raise ValueError("its history is not a list of [prompt, reply] pairs")
-    return turns
+def spell_reply(content: str, calls: Sequence[Json]) -> str:
+    """A reply as one text, with a line such as `rain({"city": "Pune"})` for each call."""
+    functions = (call["function"] for call in calls)
+    lines = [f"{one['name']}({json.dumps(one['arguments'], ensure_ascii=False)})" for one in functions]
+    return "\n".join(filter(None, [content, *lines]))
 
 
 def _tools(value: Any) -> list[Json]:
     """As OpenAI nests them, or bare."""
-    entries = _structure(value, list, "tools")
+    entries = as_structure(None if value == "null" else value, list, "tools")
     tools = [entry.get("function", entry) if isinstance(entry, dict) else None for entry in entries]
     if not all(isinstance(tool, dict) and isinstance(tool.get("name"), str) for tool in tools):
         raise ValueError("one of its tools is not a function with a name")
     return [{key: item for key, item in tool.items() if key != "type"} for tool in tools if tool]
 
 
+def _switch(value: Any) -> Any:
+    return {"true": True, "false": False}.get(str(value).lower(), value)
+
+
 def _template_variables(row: Json) -> Json:
-    variables = _structure(row.pop("chat_template_kwargs", None), dict, "chat_template_kwargs")
+    variables = as_structure(row.pop("chat_template_kwargs", None), dict, "chat_template_kwargs")
     if (thinking := row.pop("enable_thinking", None)) not in (None, ""):
-        thinking = {"true": True, "false": False}.get(str(thinking).lower(), thinking)
-        variables = variables | {"enable_thinking": thinking}
+        variables = variables | {"enable_thinking": _switch(thinking)}
     if not isinstance(variables.get("enable_thinking"), bool | None):
         raise ValueError("its enable_thinking is neither true nor false")
     return variables
@@ -161,44 +89,59 @@ def _template_variables(row: Json) -> Json:
 def _conversation(row: Json) -> list[Turn]:
     if row.get("instruction", True) in (None, "") and row.get("input"):
         raise ValueError("its instruction is empty. Fill it in, or move the input there")
-    conversation, prompt = _take_one(row, *CONVERSATIONS), _take_one(row, *PROMPTS)
-    if conversation is None and _is_conversation(prompt):
+    conversation, prompt = take_one(row, *CONVERSATIONS), take_one(row, *PROMPTS)
+    if conversation is None and is_conversation(prompt):
         conversation, prompt = prompt, None
     if conversation is None:
-        parts = [_text(part, "prompt") for part in (prompt, _take_one(row, *INPUTS)) if part is not None]
+        parts = [as_text(part, "prompt") for part in (prompt, take_one(row, *INPUTS)) if part is not None]
         if not "".join(parts).strip():
             raise ValueError("it has no prompt. Give it messages, conversations, prompt or instruction")
         return [{"role": "user", "content": "\n\n".join(parts)}]
-    turns = [_turn(turn) for turn in _structure(conversation, list, "messages")]
+    turns = [read_turn(turn) for turn in as_structure(conversation, list, "messages")]
     if prompt is not None and all(turn["content"] != prompt for turn in turns):
         raise ValueError("it has both messages and a different prompt. Keep one")
     for name in INPUTS:
-        text = "" if row.get(name) in _EMPTY else _text(row[name], name)
+        text = "" if row.get(name) in EMPTY else as_text(row[name], name)
         if text and all(text not in turn["content"] for turn in turns):
             raise ValueError(f"its messages leave out its {name}. Put that in a turn, or rename it")
     return turns
 
 
 def _messages(row: Json) -> list[Turn]:
-    """The whole conversation, with the expected reply last."""
+    """The whole conversation, with any expected reply last."""
     messages = _conversation(row)
     start = int(bool(messages) and messages[0]["role"] == "system")
-    if (history := _history(row.pop("history", None))) != messages[start : start + len(history)]:
+    if (history := read_history(row.pop("history", None))) != messages[start : start + len(history)]:
         messages[start:start] = history
-    if system := _take_one(row, "system", "system_prompt"):
-        text, own = _text(system, "system prompt"), [m for m in messages if m["role"] == "system"]
+    if system := take_one(row, "system", "system_prompt"):
+        text, own = as_text(system, "system prompt"), [m for m in messages if m["role"] == "system"]
         if not own:
             messages.insert(0, {"role": "system", "content": text})
         elif all(text not in message["content"] for message in own):
             raise ValueError("it has two different system prompts. Keep one")
-    if (reply := _take_one(row, *REPLIES)) is not None:
-        if _is_conversation(reply):
-            given = [_turn(turn) for turn in reply]
+    names = [name for name in REPLIES if name in row] or ["chosen"]
+    if (reply := take_one(row, *names)) is not None:
+        if is_conversation(reply):
+            given = [read_turn(turn) for turn in reply]
         else:
-            given = [{"role": "assistant", "content": _text(reply, "reply")}]
+            given = [{"role": "assistant", "content": as_text(reply, "reply")}]
+        given = given[len(messages) :] if given[: len(messages)] == messages else given  # a pair repeats its prompt
         is_there = messages and len(given) == 1 and given[0].items() <= messages[-1].items()
         messages += [] if is_there else given
     return messages
+
+
+def _name_the_prompt(row: Json) -> bool:
+    """Finds it in a classifier's `text`, or in a pair's `chosen` conversation. Returns whether it is raw text."""
+    is_raw = isinstance(_switch(row.get("raw")), bool) and _switch(row.pop("raw"))
+    if any(name in row for name in (*CONVERSATIONS, *PROMPTS, *INPUTS)):
+        return is_raw
+    if any(name in row for name in LABELS) and any(name in row for name in TEXTS):
+        row["prompt"] = take_one(row, *TEXTS)
+        return True
+    if is_conversation(row.get("chosen")):
+        row["messages"] = row.pop("chosen")
+    return is_raw
 
 
 def read_example(line: int, record: Any) -> Example:
@@ -206,16 +149,17 @@ def read_example(line: int, record: Any) -> Example:
         raise record
     if not isinstance(record, dict):
         raise ValueError("it is not an object")
-    row = _fields(record)
-    _refuse_attachments(row)
-    messages = _messages(row)
-    roles = [message["role"] for message in messages]
-    if roles[-1:] != ["assistant"] or not messages[-1]["content"].strip():
-        raise ValueError("it has no expected reply. Give it a last assistant turn, completion or output")
-    if roles[-2:-1] != ["user"]:
-        raise ValueError("its expected reply does not follow a user's turn. Give it exactly one reply")
-    *prompt, reply = messages
+    row = fields_of(record)
+    refuse_attachments(row)
+    is_raw, prompt = _name_the_prompt(row), _messages(row)
+    reply = prompt.pop() if prompt and prompt[-1]["role"] == "assistant" else {"content": ""}
+    if not prompt or prompt[-1]["role"] not in ("user", "tool"):
+        raise ValueError("its reply would not follow a user's turn or a tool's result. Give it at most one reply")
     if "reasoning_content" in reply:
         row["reasoning_content"] = reply["reasoning_content"]
-    tools, variables = _tools(_take_one(row, "tools", "functions")), _template_variables(row)
-    return Example(line, prompt, reply["content"], row, tools or UNSET, variables or UNSET)
+    tools, variables = _tools(take_one(row, "tools", "functions")), _template_variables(row)
+    calls = reply.get("tool_calls")
+    if is_raw and (len(prompt) > 1 or tools or variables or calls):
+        raise ValueError("it is raw text, so it can have no system prompt, history, tools or template variables")
+    expected = reply["content"] if reply["content"].strip() or calls else None
+    return Example(line, prompt, expected, row, tools or UNSET, variables or UNSET, calls or UNSET, is_raw or UNSET)

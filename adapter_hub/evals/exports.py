@@ -3,7 +3,7 @@
 import csv
 import io
 import re
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable, Iterator, Sequence
 from itertools import islice
 from typing import Any
 
@@ -52,19 +52,22 @@ def _csv(lines: Iterable[Iterable[Any]]) -> str:
 
 
 def _cell(row: Json, column: str) -> Any:
-    value = row["messages"][-1]["content"] if column == "prompt" else row[column]
+    value = row["messages"][-1]["content"] if column == "prompt" else row.get(column)
+    if column not in _COLUMNS:
+        value = (row["scores"] or {}).get(column, value if column in ("sample", "accuracy") else None)
     return f"'{value}" if isinstance(value, str) and _NOT_LEFT_AS_TEXT.match(value) else value
 
 
-def as_csv(rows: Iterator[Json]) -> Iterator[bytes]:
+def as_csv(rows: Iterator[Json], further: Sequence[str] = ()) -> Iterator[bytes]:
     """With a byte-order mark for Excel, and an apostrophe before text that would not stay text."""
-    yield _csv([_COLUMNS]).encode("utf-8-sig")
+    columns = [*_COLUMNS, *further]
+    yield _csv([columns]).encode("utf-8-sig")
     for piece in _pieces(rows):
-        yield _csv([_cell(row, column) for column in _COLUMNS] for row in piece).encode()
+        yield _csv([_cell(row, column) for column in columns] for row in piece).encode()
 
 
-FORMATS = {
-    "json": (as_json, "application/json"),
-    "jsonl": (as_json_lines, "application/jsonl"),
-    "csv": (as_csv, "text/csv"),
-}
+MEDIA_TYPES = {"json": "application/json", "jsonl": "application/jsonl", "csv": "text/csv"}
+
+
+def write(kind: str, rows: Iterator[Json], further_columns: Sequence[str]) -> Iterator[bytes]:
+    return as_csv(rows, further_columns) if kind == "csv" else as_json(rows) if kind == "json" else as_json_lines(rows)

@@ -1,20 +1,26 @@
 """One row's result, a model's metrics, and paired differences between two models."""
 
 import json
+import math
 from collections.abc import Callable, Mapping, Sequence
+from functools import lru_cache, partial
 from typing import Any
 
 import numpy as np
 from msgspec import Struct
+
+from adapter_hub.evals.scores import Scores, Scoring
 
 Interval = dict[str, float]  # a difference, and its low and high ends
 _RESAMPLES = 2000
 _LOSS_MARGIN = 1e-3  # below this, a difference in a row's loss is rounding
 
 
-class Result(Struct, frozen=True):
+class Result(Struct, frozen=True, omit_defaults=True):
+    """Of a row, and of its first sample."""
+
     nll: float  # summed over the expected reply and its end token
-    scored_tokens: int
+    scored_tokens: int  # 0 for a prompt alone
     output: str | None = None  # None when the run only measures loss
     exact_match: bool = False
     json_valid: bool = False
@@ -22,21 +28,76 @@ class Result(Struct, frozen=True):
     output_tokens: int = 0
     seconds: float = 0.0
     expects_json: bool = False  # a fact of the example, filled in when a result is read
+    tool_calls: list[dict[str, Any]] = []
+    others: list["Result"] = []  # the further samples
+    scores: Scores | None = None  # from a user's scorer, filled in when a result is read
+    # A classifier's:
+    logits: list[float] | None = None
+    right: str | None = None  # the row's label
+    correct: bool | None = None
 
     @property
-    def loss(self) -> float:
-        return self.nll / self.scored_tokens
+    def loss(self) -> float | None:
+        return self.nll / self.scored_tokens if self.scored_tokens else None
+
+    @property
+    def samples(self) -> list["Result"]:
+        return [self, *self.others]
+
+    @property
+    def is_written(self) -> bool:
+        return self.output is not None and self.logits is None
+
+    @property
+    def can_match(self) -> bool:
+        return self.is_written and self.scored_tokens > 0
 
 
 # Each metric is one sum over another, which is what lets one bootstrap serve them all.
 Pairs = Sequence[tuple[float, float]]
 Ratio = Callable[[Result], tuple[float, float]]
+_PASS_AT = (*range(1, 11), 16, 20, 25, 32, 50, 64, 100)
+
+
+def _rate(holds: Callable[[Result], float], counts: Callable[[Result], bool], result: Result) -> tuple[float, float]:
+    counted = [sample for sample in result.samples if counts(sample)]
+    return sum(map(holds, counted)), len(counted)
+
+
+def _mean_score(name: str, result: Result) -> tuple[float, float]:
+    given = [sample.scores[name] for sample in result.samples if sample.scores and name in sample.scores]
+    return sum(given), len(given)
+
+
+@lru_cache(maxsize=4096)
+def pass_at(k: int, samples: int, passed: int) -> float:
+    """The chance that k of the samples, drawn without replacement, hold one that passed. It is unbiased."""
+    return 1 - math.comb(samples - passed, k) / math.comb(samples, k)
+
+
+def _passes(k: int, lead: str | None, result: Result) -> tuple[float, float]:
+    samples = result.samples
+    if not result.is_written or not (result.scores is not None if lead else result.can_match):
+        return 0, 0
+    passed = sum((sample.scores or {}).get(lead, 0) >= 1 if lead else sample.exact_match for sample in samples)
+    return pass_at(k, len(samples), passed), 1
+
+
 METRICS: dict[str, Ratio] = {
     "loss": lambda r: (r.nll, r.scored_tokens),
-    "exact_match": lambda r: (r.exact_match, r.output is not None),
-    "json_valid": lambda r: (r.json_valid and r.expects_json, r.output is not None and r.expects_json),
-    "truncated": lambda r: (r.truncated, r.output is not None),
+    "exact_match": partial(_rate, lambda r: r.exact_match, lambda r: r.can_match),
+    "json_valid": partial(_rate, lambda r: r.json_valid, lambda r: r.is_written and r.expects_json),
+    "truncated": partial(_rate, lambda r: r.truncated, lambda r: r.is_written),
+    "accuracy": lambda r: (bool(r.correct), r.correct is not None),
 }
+
+
+def metrics_for(samples: int, scoring: Scoring | None) -> dict[str, Ratio]:
+    """A sample passes if the scorer's lead number is 1 or more, or with no scorer if it matches exactly."""
+    names, lead = (scoring.names, scoring.lead) if scoring else ([], None)
+    tries = [*(k for k in _PASS_AT if k < samples), samples]
+    scored: dict[str, Ratio] = {name: partial(_mean_score, name) for name in names}
+    return METRICS | scored | {f"pass@{k}": partial(_passes, k, lead) for k in tries}
 
 
 def _refuse_constant(name: str) -> None:
@@ -56,9 +117,9 @@ def _ratio(pairs: Pairs) -> float | None:
     return sum(pair[0] for pair in pairs) / total if total else None
 
 
-def measure(results: Sequence[Result]) -> dict[str, Any]:
-    values = {name: _ratio([ratio(result) for result in results]) for name, ratio in METRICS.items()}
-    speed = _ratio([(result.output_tokens, result.seconds) for result in results])
+def measure(results: Sequence[Result], metrics: Mapping[str, Ratio] = METRICS) -> dict[str, Any]:
+    values = {name: _ratio([ratio(result) for result in results]) for name, ratio in metrics.items()}
+    speed = _ratio([(one.output_tokens, one.seconds) for result in results for one in result.samples])
     return values | {"tokens_per_second": speed, "rows": len(results)}
 
 
@@ -72,27 +133,37 @@ def paired_differences(sides: Mapping[str, tuple[Pairs, Pairs]]) -> dict[str, In
     random, rows = np.random.default_rng(0), len(table)  # table: [rows, 4 * metrics]
     sums = np.array([np.bincount(random.integers(rows, size=rows), minlength=rows) @ table for _ in range(_RESAMPLES)])
     for name, own in zip(measured, np.hsplit(sums, len(measured)), strict=True):
-        own = own[own[:, 1] > 0]  # a resample can miss every row that the metric counts
+        own = own[own[:, 1] * own[:, 3] > 0]  # a resample can miss every row that the metric counts
         low, high = np.percentile(own[:, 0] / own[:, 1] - own[:, 2] / own[:, 3], [2.5, 97.5])
         ours, theirs = (_ratio(side) or 0.0 for side in sides[name])
         found[name] = {"difference": ours - theirs, "low": float(low), "high": float(high)}
     return found
 
 
-def _merits(result: Result) -> tuple[bool, ...]:
-    return result.exact_match, result.json_valid and result.expects_json, bool((result.output or "").strip())
+def _merits(result: Result, lead: str | None) -> tuple[float, ...]:
+    samples = result.samples
+    return (
+        (_ratio([_mean_score(lead, result)]) or 0) if lead else 0,
+        bool(result.correct),
+        sum(one.exact_match for one in samples),
+        sum(one.json_valid and one.expects_json for one in samples),
+        sum(one.is_written and bool((one.output or "").strip()) for one in samples),
+    )
 
 
-def change(result: Result, baseline: Result) -> str | None:
-    """`better` or `worse`: by exact match, valid JSON where that is expected, answering at all, and loss."""
-    if (ours := _merits(result)) != (theirs := _merits(baseline)):
+def change(result: Result, baseline: Result, lead: str | None = None) -> str | None:
+    """`better` or `worse`: by the `lead` score, being right, valid JSON where expected, answering at all, and loss."""
+    lead = None if result.scores is None or baseline.scores is None else lead
+    if (ours := _merits(result, lead)) != (theirs := _merits(baseline, lead)):
         return "better" if ours > theirs else "worse"
-    if abs(result.loss - baseline.loss) < _LOSS_MARGIN:
+    if result.loss is None or baseline.loss is None or abs(result.loss - baseline.loss) < _LOSS_MARGIN:
         return None
     return "better" if result.loss < baseline.loss else "worse"
 
 
-def compare(ours: Sequence[Result], theirs: Sequence[Result]) -> dict[str, Any]:
-    changes = [change(*pair) for pair in zip(ours, theirs, strict=True)]
-    sides = {name: (list(map(ratio, ours)), list(map(ratio, theirs))) for name, ratio in METRICS.items()}
+def compare(
+    ours: Sequence[Result], theirs: Sequence[Result], metrics: Mapping[str, Ratio] = METRICS, lead: str | None = None
+) -> dict[str, Any]:
+    changes = [change(*pair, lead) for pair in zip(ours, theirs, strict=True)]
+    sides = {name: (list(map(ratio, ours)), list(map(ratio, theirs))) for name, ratio in metrics.items()}
     return paired_differences(sides) | {verdict: changes.count(verdict) for verdict in ("better", "worse")}

@@ -4,10 +4,34 @@ import msgspec
 from msgspec import Struct
 
 from adapter_hub.core.models import ModelSettings
-from adapter_hub.errors import Conflict
+from adapter_hub.errors import BadRequest, Conflict
 from adapter_hub.hub.models import Model
 
 NO_BASELINE = "none"
+MAX_MODELS = 256
+_SAMPLING_TEMPERATURE = 0.8
+
+
+def answering(settings: ModelSettings) -> ModelSettings:
+    """Without those that change no answer."""
+    return settings.changed(dict.fromkeys(("description", "pinned", "keep_versions", "record", "record_days")))
+
+
+class Decoding(Struct, frozen=True):
+    max_tokens: int
+    samples: int = 1
+    temperature: float = 0.0
+    seed: int = 0
+
+    @classmethod
+    def of(cls, max_tokens: int, samples: int, temperature: float | None, seed: int) -> "Decoding":
+        if not max_tokens and (samples > 1 or temperature):
+            raise BadRequest("samples and temperature need replies, and max_tokens 0 writes none.", "max_tokens")
+        if samples > 1 and temperature == 0:
+            raise BadRequest("At temperature 0 every sample is the same. Raise it, or take one sample.", "temperature")
+        if temperature is None:
+            temperature = _SAMPLING_TEMPERATURE if samples > 1 else 0.0
+        return cls(max_tokens, samples, temperature, seed)
 
 
 class PlannedModel(Struct, frozen=True):
@@ -22,6 +46,10 @@ class PlannedModel(Struct, frozen=True):
     def of(cls, model: Model) -> "PlannedModel":
         info, step = model.base.backend.info, model.version.step if model.version else None
         return cls(model.reference, model.digest, info.name, step, model.settings, info.precision)
+
+    def answers_as(self, other: "PlannedModel") -> bool:
+        ours, theirs = (msgspec.structs.replace(one, settings=answering(one.settings)) for one in (self, other))
+        return ours == theirs
 
     def check_unchanged(self, model: Model) -> None:
         now = PlannedModel.of(model)
@@ -41,6 +69,16 @@ class RunPlan(Struct, frozen=True):
     baseline: str | None
     max_tokens: int
     unused_fields: list[str] = []
+    samples: int = 1
+    temperature: float = 0.0
+    seed: int = 0
+    prompts_alone: int = 0  # rows with no expected reply
+    series: str | None = None
+    classifies: bool = False
+
+    @property
+    def decoding(self) -> Decoding:
+        return Decoding(self.max_tokens, self.samples, self.temperature, self.seed)
 
     @classmethod
     def decode(cls, stored: str) -> "RunPlan":

@@ -7,7 +7,7 @@ from collections.abc import Iterator
 from typing import NamedTuple
 
 from adapter_hub.errors import BadDataset
-from adapter_hub.evals.columns import CONVERSATIONS, PROMPTS, REPLIES, column_name
+from adapter_hub.evals.columns import CONVERSATIONS, LABELS, PROMPTS, REPLIES, TEXTS, column_name
 
 _DELIMITERS = ",;\t|"
 _TITLE_ROWS = 20
@@ -22,25 +22,33 @@ class _Header(NamedTuple):
     @property
     def has_prompt_and_reply(self) -> bool:
         names = set(self.names)
-        return bool(names & {*PROMPTS, "input"} and names & set(REPLIES))
+        return bool(names & {*PROMPTS, "input"} and names & {*REPLIES, "chosen"}) or bool(
+            names & set(TEXTS) and names & set(LABELS)
+        )
 
 
 def _header_in(line: str, index: int) -> _Header | None:
+    headers = []
     for delimiter in _DELIMITERS:
         reader = csv.reader([line.replace("\0", "")], delimiter=delimiter, skipinitialspace=True)
         header = _Header(index, delimiter, [column_name(cell) for cell in next(reader, [])])
-        if header.has_prompt_and_reply or set(header.names) & set(CONVERSATIONS):
-            return header
-    return None
+        if header.has_prompt_and_reply or set(header.names) & {*CONVERSATIONS, *PROMPTS}:
+            headers.append(header)
+    return max(headers, key=lambda header: header.has_prompt_and_reply, default=None)
 
 
 def _find_header(lines: list[str]) -> _Header | None:
-    """A line such as "Conversations" is a title if a header follows it before any list of turns."""
+    """A line such as "Conversations" or "Question" is a title if a header follows it before any list of turns."""
     found = None
     for index, line in enumerate(lines[:_TITLE_ROWS]):
         if found and (found.has_prompt_and_reply or "[" in line):
             break
-        found = _header_in(line, index) or found
+        header = _header_in(line, index)
+        # Below a header of prompts alone, a row that happens to hold the word "question" is a row.
+        is_next = found and not any(above.strip(_DELIMITERS + " ") for above in lines[found.at + 1 : index])
+        is_titled = found and sum(map(bool, found.names)) == 1 and (is_next or not set(found.names) & set(PROMPTS))
+        if header and (not found or is_titled or header.has_prompt_and_reply):
+            found = header
     return found
 
 
@@ -82,8 +90,8 @@ def table_records(text: str, filename: str) -> Iterator[tuple[int, dict[str, str
     lines = text.split("\n")
     if (header := _find_header(lines)) is None:
         raise BadDataset(
-            f"{filename} is not JSON, and has no header row that names its columns: prompt and "
-            "completion, or instruction, input and output, or messages."
+            f"{filename} is not JSON, and has no header row that names its columns: prompt, with or "
+            "without completion; instruction, input and output; messages; or text and label."
         )
     if repeated := [name for name, count in Counter(header.names).items() if name and count > 1]:
         raise BadDataset(f"{filename} line {header.at + 1} has two columns called {repeated[0]}. Rename one.")

@@ -17,6 +17,7 @@ from adapter_hub.hub.models import Model
 
 _CHECKS_A_TURN = 32
 _ROWS_IN_FLIGHT = 16
+_SAMPLES_IN_FLIGHT = 128
 _MODELS_AT_ONCE = 8
 _ROWS_A_ROUND = 64
 _STOPPED = "The run was stopped through another hub."
@@ -28,29 +29,34 @@ class Worker:
     store: EvalStore
     run_id: str
     plan: RunPlan
+    stored_plan: str
     examples: list[Example]
-    models: dict[str, Model]
+    models: dict[str, Model]  # those with rows left to do
 
     @classmethod
     async def open(cls, hub: Hub, store: EvalStore, run_id: str) -> "Worker":
         """Refuses unless the weights and the precision are those that the run began with."""
         row = await asyncio.to_thread(store.run, run_id)
-        plan, models = RunPlan.decode(row["plan"]), {}
+        plan, stored, models = RunPlan.decode(row["plan"]), row["plan"], {}
+        done = await asyncio.to_thread(store.done_by_model, run_id)
+        is_unrecorded = any(planned.precision is None for planned in plan.models.values())
         for name, planned in plan.models.items():
+            if done.get(name) == plan.rows and not is_unrecorded:
+                continue
             models[name] = await hub.models.exactly(planned.reference, planned.settings)
             planned.check_unchanged(models[name])
-        if any(planned.precision is None for planned in plan.models.values()):
+        if is_unrecorded:
             # Nothing says what its finished rows were measured in, so they are measured again.
             recorded = {name: PlannedModel.of(model) for name, model in models.items()}
             plan = msgspec.structs.replace(plan, models=recorded)
-            await asyncio.to_thread(store.restart, run_id, plan.encode())
+            await asyncio.to_thread(store.restart, run_id, stored := plan.encode())
         examples = await asyncio.to_thread(lambda: decode_examples(store.examples(row["dataset"])))
-        return cls(hub, store, run_id, plan, examples, models)
+        return cls(hub, store, run_id, plan, stored, examples, models)
 
     async def check(self) -> AsyncIterator[int]:
         """Yields how many rows have been checked, and raises if any cannot be run."""
         formats = one_of_each_format(self.models.values())
-        size = max(1, _CHECKS_A_TURN // len(formats))
+        size = max(1, _CHECKS_A_TURN // max(1, len(formats)))
         problems: list[Problem] = []
         for first in range(0, len(self.examples), size):
             if not await asyncio.to_thread(self.store.is_running, self.run_id):
@@ -73,7 +79,7 @@ class Worker:
             await asyncio.sleep(2)  # a replica is restarting, or the hub is about to stop
 
     async def _score_the_rest(self) -> None:
-        slots = asyncio.Semaphore(_ROWS_IN_FLIGHT)
+        slots = asyncio.Semaphore(max(2, min(_ROWS_IN_FLIGHT, _SAMPLES_IN_FLIGHT // self.plan.samples)))
         async with asyncio.TaskGroup() as tasks:
             async for name, index in self._unfinished():
                 await slots.acquire()
@@ -92,7 +98,7 @@ class Worker:
                     yield work
 
     async def _score_one(self, name: str, index: int) -> None:
-        result = await evaluate(self.hub, self.models[name], self.examples[index], self.plan.max_tokens)
+        result = await evaluate(self.hub, self.models[name], self.examples[index], self.plan.decoding)
         encoded = msgspec.json.encode(result).decode()
         if not await asyncio.to_thread(self.store.add_result, self.run_id, name, index, encoded):
             raise Conflict(_STOPPED)

@@ -10,6 +10,7 @@ from typing import Any
 import msgspec
 
 from adapter_hub.catalog.traffic import Selection, TrafficStore
+from adapter_hub.hub.table_rows import as_one_table
 
 Json = dict[str, Any]
 
@@ -69,8 +70,8 @@ def export(store: TrafficStore, selection: Selection, pairs: bool) -> Export:
     own = [row for row in outlines if row["kind"] == kind]
     left_out = {other: count for other, count in kinds.items() if other != kind}
     if pairs:
-        return Export(kind, left_out, _pairs(store, own, selection.min_score))
-    return Export(kind, left_out, map(_training_row, store.at([row["place"] for row in own])))
+        return Export(kind, left_out, as_one_table(lambda: _pairs(store, own, selection.min_score)))
+    return Export(kind, left_out, as_one_table(lambda: map(_training_row, store.at([row["place"] for row in own]))))
 
 
 def _said(row: Row) -> tuple[str, list[Json]]:
@@ -96,4 +97,6 @@ def _pairs(store: TrafficStore, outlines: list[Row], min_score: float | None) ->
                     "rejected": _completion(rejected),
                     "score_chosen": chosen["score"],
                     "score_rejected": rejected["score"],
+                    "id": chosen["id"],
+                    "index": chosen["choice"],
                 }

@@ -76,6 +76,34 @@ def test_a_title_called_conversations_is_told_from_a_column_called_so():
         assert example.expected == "b"
 
 
+@pytest.mark.parametrize(
+    ("name", "content"),
+    [
+        ("a.jsonl", '{"prompt": "Why?"}\n{"messages": [{"role": "user", "content": "question"}]}'),
+        ("a.csv", "Held out\n\nPrompt\nWhy?\nquestion\n"),
+        ("a.csv", "Question\nid;Prompt\n1;Why?\n2;question\n"),
+        ("a.csv", "prompt,completion\nWhy?,\nquestion\n"),
+    ],
+)
+def test_a_row_may_be_a_prompt_alone(name, content):
+    examples = read_dataset(content.encode(), name)
+    assert [(e.messages[0]["content"], e.expected) for e in examples] == [("Why?", None), ("question", None)]
+
+
+def test_tool_calls_read_the_same_from_openai_and_sharegpt():
+    function = {"name": "rain", "arguments": {"city": "Pune"}}
+    called = {
+        "role": "assistant",
+        "content": None,
+        "tool_calls": [{"function": function | {"arguments": '{"city":"Pune"}'}}],
+    }
+    openai = read_row(messages=[turns("a", "")[0], called, {"role": "tool", "content": "dry"}, called])
+    said = [("human", "a"), ("function_call", json.dumps(function)), ("observation", "dry")]
+    sharegpt = read_row(conversations=[{"from": who, "value": text} for who, text in [*said, said[1]]])
+    assert openai == sharegpt and [call["function"] for call in openai.expected_tool_calls] == [function]
+    assert [turn["role"] for turn in openai.messages] == ["user", "assistant", "tool"]
+
+
 def chat_with(**more):
     return json.dumps({"messages": [{"role": "system", "content": "s"}, *turns("a", "b")]} | more)
 
@@ -92,7 +120,11 @@ def chat_with(**more):
         ("a.jsonl", chat_with(tools=[{"type": "web_search"}]), "not a function with a name"),
         ("a.jsonl", '{"prompt": "p", "completion": NaN}', "NaN, not text"),
         ("a.jsonl", PLAIN + '\n{"prompt": "p"\n' + PLAIN, "line 4: it is not valid JSON"),
-        ("a.jsonl", PLAIN + '{"prompt": "p"}', "line 3: it has no expected reply"),
+        ("a.jsonl", PLAIN + '{"completion": "a"}', "line 3: it has no prompt"),
+        ("a.jsonl", '{"text": "A whole training text."}', "line 1: it has no prompt"),
+        ("a.jsonl", chat_with(completion="another"), "at most one reply"),
+        ("a.jsonl", '{"messages": [{"role": "assistant", "tool_calls": [{}]}]}', "no function's name"),
+        ("a.csv", "prompt\nHello, you\n", "none for ' you'"),
         ("a.jsonl", '{"prompt": "p", "completion": "a", "output": "b"}', "line 1: it has both completion and output"),
         ("a.jsonl", '{"prompt": "p", "completion": "a", "completion": "b"}', "two different values"),
         ("a.jsonl", '{"prompt": "p", "completion": {"a": 1}}', "not text"),

@@ -169,8 +169,8 @@ def test_watch_waits_for_the_hub_evaluates_known_checkpoints_once_and_leaves_rem
         hub.ok("DELETE", "/admin/adapters/run@3")
         for _ in range(2):
             printed = hub.cli(*once, "--eval", data, "--max-tokens", 0).stdout
-            assert "Step 3 was run@3, which has been removed" in printed and printed.count("Lowest loss") == 2
-            assert [run["models"][0] for run in hub.ok("GET", "/admin/evals")["data"]] == ["run@2", "run@1"]
+            assert "Step 3 was run@3, which has been removed" in printed and printed.count("Lowest loss") == 1
+            assert [run["models"] for run in hub.ok("GET", "/admin/evals")["data"]] == [["run@1", "base", "run@2"]]
         assert [version["step"] for version in hub.ok("GET", "/admin/adapters/run")["versions"]] == [1, 2]
 
 
@@ -189,7 +189,7 @@ def test_watch_registers_each_finished_checkpoint_without_making_it_current(hub,
             wait_for(lambda: hub.ok("GET", "/admin/evals")["data"])
             assert steps() == [None, 5]
             (run / "checkpoint-10" / "trainer_state.json").write_text('{"global_step": 10}')
-            wait_for(lambda: len(hub.ok("GET", "/admin/evals")["data"]) == 2)
+            wait_for(lambda: "run@3" in hub.ok("GET", "/admin/evals")["data"][0]["models"])
         finally:
             watcher.terminate()
     assert steps() == [None, 5, 10] and (hub.scores("run"), hub.scores("run@3")) == (expected[0], expected[2])

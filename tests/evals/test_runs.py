@@ -72,10 +72,10 @@ def test_a_run_does_not_start_if_its_client_has_left(hub, monkeypatch):
 def test_a_stopped_run_is_compared_on_the_rows_that_every_model_finished(hub, monkeypatch):
     evaluate = worker.evaluate
 
-    async def all_but_some(own_hub, model, example, max_tokens):
+    async def all_but_some(own_hub, model, example, decoding):
         if model.name == "a@3" and len(example.expected) > 12:
             await asyncio.Event().wait()
-        return await evaluate(own_hub, model, example, max_tokens)
+        return await evaluate(own_hub, model, example, decoding)
 
     monkeypatch.setattr(worker, "evaluate", all_but_some)
     path = f"/admin/evals/{start(hub, rows(10), ['a@*'])['id']}"

@@ -1,25 +1,31 @@
 """The catalog's routes: names, versions, settings and aliases."""
 
+import asyncio
 from typing import Annotated
 
 from litestar import Response, delete, get, patch, post, put
 from litestar.params import FromPath
-from msgspec import Meta
+from msgspec import UNSET, Meta
+from msgspec.structs import replace
 
 from adapter_hub.api.admin import traffic, transfer
 from adapter_hub.api.admin.changes import Guarded, admin_of, count_in_query, read_change, take_expectation
 from adapter_hub.api.http.bodies import convert
 from adapter_hub.api.http.paths import unescape
-from adapter_hub.api.http.service import Incoming
+from adapter_hub.api.http.service import Incoming, service_of
 from adapter_hub.api.http.wire import Answer, Json
-from adapter_hub.catalog.descriptions import Page
+from adapter_hub.catalog.descriptions import AdapterRecord, Page
 from adapter_hub.catalog.expectations import NOTHING, Expectation
 from adapter_hub.core.models import ModelSettings
 from adapter_hub.errors import BadRequest
+from adapter_hub.evals.best import find_best
 
 
 class Promotion(Guarded):
     version: Annotated[int, Meta(ge=1)] | str | None = None
+    best: Annotated[str, Meta(min_length=1)] | None = None  # a metric
+    run: str | None = None
+    lowest: bool = False
 
 
 class AliasTarget(Guarded):
@@ -63,10 +69,28 @@ async def delete_adapter(request: Incoming, name: FromPath[str]) -> None:
     await admin_of(request).delete(unescape(name), take_expectation(await read_change(request)))
 
 
+async def _promote_best(request: Incoming, name: str, metric: str, body: Promotion) -> AdapterRecord:
+    service = service_of(request)
+    if body.version is not None or "@" in name:
+        raise BadRequest("`best` chooses the version. Give the adapter's name alone.", "best")
+    name = (await service.admin.listing.adapter(name, Page(1))).name
+    stores = (service.evaluations.store, service.hub.catalog.records)
+    best = await asyncio.to_thread(find_best, *stores, name, metric, body.run, body.lowest)
+    expect = replace(body.expect, digest=best["digest"]) if body.expect.digest is UNSET else body.expect
+    return replace(await service.admin.promote(best["reference"], expect), best=best)
+
+
 @post("/admin/adapters/{name:str}/promote", status_code=200, opt={"body": Promotion})
 async def promote(request: Incoming, name: FromPath[str]) -> Answer:
-    """Make a version current: the one in the body or the name, or else the newest."""
+    """Make a version current: the one in the body or the name, or else the newest.
+
+    With `best`, the one that the newest evaluation, or `run`, found best by that metric.
+    """
     body = convert(await read_change(request), Promotion)
+    if body.best:
+        return Response(await _promote_best(request, unescape(name), body.best, body))
+    if body.run or body.lowest:
+        raise BadRequest("run and lowest need `best`, the metric to choose by.", "best")
     if body.version is not None and "@" in name:
         raise BadRequest("Give the version once: in the name or in the body.", "version")
     reference = unescape(name) + ("" if body.version is None else f"@{body.version}")

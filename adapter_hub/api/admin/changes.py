@@ -34,6 +34,12 @@ def take_expectation(fields: Json) -> Expectation:
     return convert({"expect": fields.pop("expect", None)}, Guarded).expect
 
 
+def switch_in_query(request: Incoming, name: str) -> bool:
+    if (text := request.query_params.get(name, "false").lower()) not in ("true", "1", "false", "0"):
+        raise BadRequest(f"{name} must be true or false.", name)
+    return text in ("true", "1")
+
+
 def count_in_query(request: Incoming, name: str, least: int) -> int | None:
     if (text := request.query_params.get(name)) is None:
         return None

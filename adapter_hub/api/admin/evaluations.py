@@ -10,6 +10,7 @@ from litestar.params import FromPath
 from litestar.response import Stream
 from msgspec import Meta, Struct
 
+from adapter_hub.api.admin.changes import switch_in_query
 from adapter_hub.api.admin.compare import compare
 from adapter_hub.api.http.bodies import read_body
 from adapter_hub.api.http.service import Incoming, hub_of, service_of
@@ -17,9 +18,12 @@ from adapter_hub.api.http.wire import Answer, Json
 from adapter_hub.errors import BadRequest
 from adapter_hub.evals.datasets import read_dataset
 from adapter_hub.evals.examples import Example
-from adapter_hub.evals.exports import FORMATS
-from adapter_hub.evals.reports import Report, overview
+from adapter_hub.evals.exports import MEDIA_TYPES, write
+from adapter_hub.evals.plans import Decoding
+from adapter_hub.evals.reports import Report, add_scores, overview
 from adapter_hub.evals.runs import Evaluations, RunRequest
+from adapter_hub.evals.scores import ScoredRow
+from adapter_hub.settings import MAX_CHOICES
 
 
 class EvalBody(Struct, forbid_unknown_fields=True):
@@ -29,7 +33,11 @@ class EvalBody(Struct, forbid_unknown_fields=True):
     filename: Annotated[str, Meta(max_length=4096)] = "data"
     baseline: str | None = None
     max_tokens: Annotated[int, Meta(ge=0, le=2**31)] = 256
+    samples: Annotated[int, Meta(ge=1, le=MAX_CHOICES)] = 1
+    temperature: Annotated[float, Meta(ge=0, le=100)] | None = None
+    seed: Annotated[int, Meta(ge=0, lt=2**32)] = 0
     reuse: bool = False
+    series: Annotated[str, Meta(min_length=1, max_length=400)] | None = None
 
     def examples(self) -> list[Example]:
         if (self.data is None) == (self.data_base64 is None):
@@ -43,6 +51,12 @@ class EvalBody(Struct, forbid_unknown_fields=True):
         return read_dataset(text.encode() if self.data_base64 is None else self.data_base64, self.filename)
 
 
+class ScoresBody(Struct, forbid_unknown_fields=True):
+    scorer: Annotated[str, Meta(min_length=1, max_length=200)]
+    rows: list[ScoredRow]
+    replace: bool = False
+
+
 def _runs(request: Incoming) -> Evaluations:
     return service_of(request).evaluations
 
@@ -52,7 +66,8 @@ async def _summary(request: Incoming, run_id: str) -> Json:
 
     def read() -> Json:
         current = {(f"{v.name}@{v.version}", v.digest) for v in records.current_versions()}
-        return Report(runs.store, run_id, request.query_params.get("baseline")).summary(runs.checked, current)
+        report = Report(runs.store, run_id, request.query_params.get("baseline"))
+        return report.summary(runs.checked, current, switch_in_query(request, "so_far"))
 
     return await asyncio.to_thread(read)
 
@@ -61,10 +76,11 @@ async def _summary(request: Incoming, run_id: str) -> Json:
 async def start_eval(request: Incoming) -> Json:
     """Read a data set, and start a run that checks its rows and scores models on them."""
     body = await read_body(request, EvalBody)
+    decoding = Decoding.of(body.max_tokens, body.samples, body.temperature, body.seed)
     leaving = asyncio.ensure_future(request.receive())  # after the body, only a disconnect comes
     try:
         examples = await asyncio.to_thread(body.examples)
-        wanted = RunRequest(examples, body.filename, body.models, body.baseline, body.max_tokens, body.reuse)
+        wanted = RunRequest(examples, body.filename, body.models, body.baseline, decoding, body.reuse, body.series)
         run_id = await _runs(request).create(wanted, is_abandoned=leaving.done)
     finally:
         leaving.cancel()
@@ -80,7 +96,7 @@ async def list_evals(request: Incoming) -> Json:
 
 @get("/admin/evals/{run_id:str}")
 async def show_eval(request: Incoming, run_id: FromPath[str]) -> Json:
-    """A run's progress, and once it has stopped, each model's metrics and differences from `?baseline=`."""
+    """A run's progress, and once it has stopped or with `?so_far=true`, metrics and differences from `?baseline=`."""
     return await _summary(request, run_id)
 
 
@@ -88,15 +104,24 @@ async def show_eval(request: Incoming, run_id: FromPath[str]) -> Json:
 async def eval_rows(request: Incoming, run_id: FromPath[str]) -> Answer:
     """Each row's result, as `?format=json`, `jsonl` or `csv`. `model`, `changed` and `limit` narrow it."""
     query = request.query_params
-    if (kind := query.get("format", "json")) not in FORMATS:
+    if (kind := query.get("format", "json")) not in MEDIA_TYPES:
         raise BadRequest("format must be json, jsonl or csv.", "format")
     if (limit := query.get("limit")) and not (limit.isdecimal() and len(limit) < 10):
         raise BadRequest("limit must be a number of rows.", "limit")
     report = await asyncio.to_thread(Report, _runs(request).store, run_id, query.get("baseline"))
     rows = await asyncio.to_thread(report.rows, query.get("model"), query.get("changed"))
-    write, media_type = FORMATS[kind]
     # Litestar reads a plain iterator in a thread.
-    return Stream(write(islice(rows, int(limit) if limit else None)), media_type=media_type)
+    return Stream(
+        write(kind, islice(rows, int(limit) if limit else None), report.further_columns), media_type=MEDIA_TYPES[kind]
+    )
+
+
+@post("/admin/evals/{run_id:str}/scores", status_code=200, opt={"body": ScoresBody})
+async def score_eval(request: Incoming, run_id: FromPath[str]) -> Json:
+    """Store the numbers that your own scorer gave to rows. Another `scorer`, or `replace`, discards earlier ones."""
+    body = await read_body(request, ScoresBody)
+    await asyncio.to_thread(add_scores, _runs(request).store, run_id, body.scorer, body.rows, body.replace)
+    return {"id": run_id, "stored": len(body.rows)}
 
 
 @post("/admin/evals/{run_id:str}/cancel", status_code=200)
@@ -113,4 +138,4 @@ async def delete_eval(request: Incoming, run_id: FromPath[str]) -> None:
     await asyncio.to_thread(_runs(request).store.delete, run_id)
 
 
-ROUTES = (start_eval, list_evals, show_eval, eval_rows, cancel_eval, delete_eval, compare)
+ROUTES = (start_eval, list_evals, show_eval, eval_rows, score_eval, cancel_eval, delete_eval, compare)

@@ -8,7 +8,7 @@ from litestar import delete, get, post
 from litestar.response import Stream
 from msgspec import Meta, Struct
 
-from adapter_hub.api.admin.changes import count_in_query
+from adapter_hub.api.admin.changes import count_in_query, switch_in_query
 from adapter_hub.api.http import sending
 from adapter_hub.api.http.bodies import convert, read_object
 from adapter_hub.api.http.service import Incoming, hub_of
@@ -42,12 +42,6 @@ async def feedback(request: Incoming) -> Json:
     return {"id": body.id, "object": "feedback", "index": was["choice"], "score": score}
 
 
-def _switch(request: Incoming, name: str) -> bool:
-    if (text := request.query_params.get(name, "false").lower()) not in ("true", "1", "false", "0"):
-        raise BadRequest(f"{name} must be true or false.", name)
-    return text in ("true", "1")
-
-
 def _min_score(request: Incoming) -> float | None:
     if (text := request.query_params.get("min_score")) is None:
         return None
@@ -70,7 +64,9 @@ async def _selection(request: Incoming, *known: str) -> Selection:
     model = base.name if base else query.get("model")
     if model and not await asyncio.to_thread(hub.catalog.traffic.newest, Selection(model), 1, None):
         await hub.models.check_known(model)
-    return Selection(model, _min_score(request), kind, _switch(request, "finished"), _switch(request, "scored"))
+    return Selection(
+        model, _min_score(request), kind, switch_in_query(request, "finished"), switch_in_query(request, "scored")
+    )
 
 
 @get("/admin/traffic")
@@ -88,7 +84,7 @@ async def traffic_rows(request: Incoming) -> Answer:
     """JSON Lines of prompt and completion, or with `?pairs=true` of prompt, chosen and rejected."""
     selection = await _selection(request, *_FILTERS, "pairs")
     export = await asyncio.to_thread(
-        traffic.export, hub_of(request).catalog.traffic, selection, _switch(request, "pairs")
+        traffic.export, hub_of(request).catalog.traffic, selection, switch_in_query(request, "pairs")
     )
     left_out = ", ".join(f"{kind}={count}" for kind, count in export.left_out.items())
     headers = {"x-adapter-hub-kind": export.kind} | ({"x-adapter-hub-left-out": left_out} if left_out else {})
