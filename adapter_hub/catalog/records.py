@@ -104,6 +104,10 @@ class Records:
         with self._database.read() as db:
             return known_names(db)
 
+    def numbered(self) -> dict[int, str]:
+        """Names by number, from 0 in the order that they were added. A deletion moves no other's number."""
+        return {row[0]: row[1] for row in self._database.query("SELECT rowid - 1, name FROM adapters ORDER BY 1")}
+
     def current_versions(self) -> list[Version]:
         with self._database.read() as db:
             return _versions(db, "version = current")

@@ -12,6 +12,7 @@ def print_report(report: Json) -> None:
     form, probe = report["format"], report["probe"]
     facts = weight_facts(report) | {
         "base": f"{report['base']} (name: {report['base_match']})",
+        "blend of": ", ".join(f"{one['name']}@{one['version']}={one['weight']:g}" for one in report.get("blend", ())),
         "served in": report.get("precision"),
         "tensors": f"{report['tensors_applied']} applied of {report['tensors_found']} found",
         "tokenizer": f"from the {form['tokenizer_from']}",

@@ -44,6 +44,7 @@ function report({ version, report: proof }) {
     facts({
       Tensors: `${proof.tensors_applied} applied of ${proof.tensors_found} found`,
       "Rank and scale": `${proof.ranks.join(", ")} at ${proof.scales.join(", ")}`,
+      "Blend of": proof.blend?.map((one) => `${one.name}@${one.version}=${one.weight}`).join(", "),
       Modules: proof.modules.join(", "),
       Features: proof.features.join(", "),
       "Trained on": `${proof.trained_on ?? "not recorded"} (name: ${proof.base_match})`,

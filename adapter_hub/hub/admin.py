@@ -17,7 +17,7 @@ from adapter_hub.catalog.history import Move
 from adapter_hub.catalog.names import check_name
 from adapter_hub.catalog.records import Version
 from adapter_hub.catalog.store import read_verified
-from adapter_hub.core.models import ModelSettings
+from adapter_hub.core.models import ModelSettings, Report
 from adapter_hub.errors import BadRequest, Conflict
 from adapter_hub.folders.export import export
 from adapter_hub.folders.intake import Staged
@@ -63,6 +63,7 @@ class Admin:
         promote: bool = True,
         expect: Expectation = NOTHING,
         cancelled: Callable[[], bool] = bool,
+        annotate: Callable[[Report], None] = lambda _: None,
     ) -> AdapterRecord:
         self.check_new_name(name)
         present = await asyncio.to_thread(self._settings_before, name, expect)
@@ -76,6 +77,7 @@ class Admin:
             proven = [(one, await prove(self._hub, name, one, settings)) for one in staged]
             for _, report in proven:
                 report.warnings += warnings + notes
+                annotate(report)
             done = await asyncio.to_thread(
                 self._catalog.register, name, proven, str(source), changes, promote, expect, cancelled
             )

@@ -6,10 +6,12 @@ import secrets
 import threading
 import time
 import weakref
+from collections.abc import Callable
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
+from adapter_hub.catalog.blended import BlendedAdapter
 from adapter_hub.catalog.catalog import Catalog
 from adapter_hub.catalog.names import BASE, not_found
 from adapter_hub.catalog.records import Version
@@ -51,10 +53,11 @@ class Model:
     settings: ModelSettings
     reads: int  # how many token ids it has embeddings for
     writes: int
-    adapter: StoredAdapter | None = None
+    adapter: StoredAdapter | BlendedAdapter | None = None
     version: Version | None = None
     asked: str | None = None  # the reference that it was resolved from
     is_split: bool = False  # that is an alias with several targets, so the request's user picked this one
+    blend: tuple[tuple[Version, float], ...] = ()  # for one request, in the place of a version
 
     @property
     def digest(self) -> str | None:
@@ -66,12 +69,15 @@ class Model:
 
     @property
     def reference(self) -> str:
+        if self.blend:
+            return ", ".join(f"{version.name}@{version.version}={weight:g}" for version, weight in self.blend)
         return f"{self.version.name}@{self.version.version}" if self.version else self.name
 
 
 class Models:
     def __init__(self, catalog: Catalog, bases: list[Base], settings: Settings) -> None:
         self.bases = bases
+        self.on_forget: list[Callable[[str], None]] = []
         self._catalog, self._records, self._settings = catalog, catalog.records, settings
         self._open: weakref.WeakValueDictionary[str, StoredAdapter] = weakref.WeakValueDictionary()
         self._held: weakref.WeakValueDictionary[int, Version] = weakref.WeakValueDictionary()
@@ -184,6 +190,8 @@ class Models:
 
     def forget(self, digest: str) -> None:
         """Frees the device of an adapter once its last request has ended."""
+        for listener in self.on_forget:
+            listener(digest)
         adapter = self._open.pop(digest, None)
         for base in self.bases:
             if adapter:
