@@ -18,8 +18,8 @@ class BlockTable:
         self.state: StateSlots | None = None
         self.passing_save: BlockKey | None = None  # its latest saved state, until the next replaces it
         # In blocks: where another sequence is likely to go on from this one's windows and state.
-        self.prompt_end = ((sequence.job.score_from or len(sequence.job.prompt)) - 1) // BLOCK
-        self.resume_points: tuple[int, ...] = (self.prompt_end,)
+        first_wanted = (sequence.job.score_from, len(sequence.job.prompt) if sequence.job.max_tokens else None)
+        self.resume_points = self.own_points = tuple((end - 1) // BLOCK for end in first_wanted if end)
         self.is_cached = is_cached
         self._sequence = sequence
         self._keys: list[BlockKey] = []

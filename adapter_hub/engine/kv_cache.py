@@ -50,7 +50,7 @@ class KVCacheManager:
             return
         end, matched = self._longest_hit(table, ahead)
         if matched > ahead.start:  # it parts from another text here, and so may the next
-            table.resume_points = (table.prompt_end, end, matched)
+            table.resume_points = (*table.own_points, end, matched)
         if end == ahead.start:
             return
         table.blocks += [self._pool.share(table.key(index)) for index in range(ahead.start, end)]

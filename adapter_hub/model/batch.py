@@ -7,6 +7,7 @@ from typing import NamedTuple
 
 import numpy as np
 
+from adapter_hub.core.images import bidirectional_runs
 from adapter_hub.core.steps import BLOCK, Chunk, blocks_for
 
 
@@ -35,8 +36,17 @@ class Batch:
     def __init__(self, chunks: Iterable[Chunk], padded: int = 0) -> None:
         self.chunks = sorted(chunks, key=lambda chunk: chunk.job.digest or "")
         self.padded = padded
+        self.window = 0  # if set, the block tables name nothing before this many positions
+        self._blocks = [chunk.blocks for chunk in self.chunks]
         self.spans = list(spans_of((chunk.job.digest, chunk.size) for chunk in self.chunks))
         *self.first_rows, self.rows = accumulate((chunk.size for chunk in self.chunks), initial=0)
+
+    def in_window_store(self, window: int, size: int) -> "Batch":
+        """The same step for layers with a window. A probe has no blocks there, and wraps its others around."""
+        batch = Batch(self.chunks, self.padded)
+        batch.window = window
+        batch._blocks = [chunk.window_blocks or [block % size for block in chunk.blocks] for chunk in self.chunks]
+        return batch
 
     @property
     def tokens(self) -> list[int]:
@@ -47,15 +57,29 @@ class Batch:
         """Every chunk's blocks end to end, and where each chunk's begin."""
         blocks: list[int] = []
         offsets = []
-        for chunk in self.chunks:
+        for chunk, own in zip(self.chunks, self._blocks, strict=True):
             offsets.append(len(blocks))
-            blocks += chunk.blocks[: blocks_for(chunk.start + chunk.size)]
+            blocks += own[: blocks_for(chunk.start + chunk.size)]
         return np.array(blocks, np.int64), offsets
 
     @cached_property
     def positions(self) -> np.ndarray:
         starts = [chunk.start - row for chunk, row in zip(self.chunks, self.first_rows, strict=True)]
         return np.arange(self.rows) + self._for_each_row(starts)
+
+    @cached_property
+    def last_visible(self) -> np.ndarray:
+        """The last position that each row sees: its own, or the end of an image whose rows see each other."""
+        last = self.positions.copy()
+        for chunk, row in zip(self.chunks, self.first_rows, strict=True):
+            own = last[row : row + chunk.size]
+            for run in bidirectional_runs(chunk.job.images):
+                own[max(0, run.start - chunk.start) : max(0, run.stop - chunk.start)] = min(run.stop, chunk.end) - 1
+        return last
+
+    @cached_property
+    def is_causal(self) -> bool:
+        return np.array_equal(self.last_visible, self.positions)
 
     @cached_property
     def slots(self) -> np.ndarray:

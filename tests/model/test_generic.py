@@ -14,7 +14,7 @@ from tests.model.variants import VARIANTS, errors_of_every_variant, job_for, lar
 from tests.support import tiny
 from tests.support.engines import needs_kernel, real_engine, run_all
 
-STATEFUL = ["qwen3_5", "qwen3_5_moe", "lfm2"]
+STATEFUL = ["qwen3_5", "qwen3_5_moe", "lfm2", "granite_hybrid", "nemotron_h"]
 ATTENTION_ONLY = ["windowed", "gemma2", "gemma3", "gemma4", "gpt_oss", "qwen3_moe", "phi3", "granite", "gpt2", "bitnet"]
 KERNELS = ["torch", pytest.param("auto", marks=needs_kernel("auto"))]
 
@@ -30,6 +30,8 @@ def adapters_of(base, folder):
     model = tiny.reference(base)
     linear = ("Linear", "Conv1D", "AutoBitLinear")
     paths = [path for path, module in model.named_modules() if type(module).__name__ in linear and path != "lm_head"]
+    if model.config.model_type == "nemotron_h":  # PEFT refuses these
+        paths = [path for path in paths if not path.endswith("out_proj")]
     options = {"target_modules": "|".join(paths), "strength": 0.05}
     return [
         tiny.make_adapter(base, folder / "a", 1, **options),
@@ -39,18 +41,18 @@ def adapters_of(base, folder):
 
 @pytest.mark.parametrize("architecture", [*ATTENTION_ONLY, *STATEFUL])
 @torch.compiler.set_stance("force_eager")  # BitNet's layers would each be compiled
-def test_a_mixed_batch_equals_peft_past_the_window_and_again_from_the_cache(bases, tmp_path, architecture):
+def test_a_mixed_batch_equals_peft_past_the_window_and_again_from_the_cache(bases, tmp_path, caplog, architecture):
     base = bases(architecture)
     folders = [*adapters_of(base, tmp_path), None]
     models = [reference(base, folder) for folder in folders]
     jobs = [job_for(folders[index % 3], prompt_of(length, length)) for index, length in enumerate([40, 1, 17, 16, 70])]
     again = [Job(job.prompt, 4, job.adapter, top_logprobs=0) for job in jobs]
     with real_engine(base, step_tokens=32) as engine:
-        assert engine.info.runner.startswith("generic")
+        assert engine.info.runner.startswith("generic") and "FAILED" not in caplog.text
         results = run_all(engine, jobs)
         assert engine.stats().step_sequences > 2 * engine.stats().steps
         repeats = run_all(engine, again)
-    assert (engine.stats().cached_tokens > 0) == (architecture not in STATEFUL)
+    assert [repeat.ends[0].cached for repeat in repeats] == [32, 0, 16, 0, 64]
     tolerance = 0.1 if architecture == "bitnet" else 1e-3  # rounding activations to 8 bits magnifies the last place
     for index, (job, result, repeat) in enumerate(zip(jobs, results, repeats, strict=True)):
         assert largest_error(models[index % 3], job, result) < tolerance
@@ -68,14 +70,14 @@ def test_every_variant_in_one_batch_equals_peft(bases, variants, architecture, q
 
 
 @pytest.mark.parametrize("cpu_kernel", KERNELS)
-def test_a_preempted_hybrid_goes_on_as_it_would_have_and_no_state_is_left(bases, tmp_path, cpu_kernel):
-    base, runners = bases("qwen3_5"), []
+def test_a_preempted_hybrid_goes_on_as_it_would_have(bases, tmp_path, cpu_kernel):
+    base = bases("qwen3_5")
     folders = adapters_of(base, tmp_path)
     jobs = [job_for(folders[index % 2], prompt_of(10, index), 50) for index in range(4)]
     options = {"quant": "nf4", "cpu_kernel": cpu_kernel, "max_seq": 64, "max_batch": 4, "kv_memory": 62_000}
-    with real_engine(base, runners.append, **options) as engine:
+    with real_engine(base, **options) as engine:
         results = run_all(engine, jobs)
-    assert engine.stats().preemptions > 0 and not runners[0].decoder.states._states
+    assert engine.stats().preemptions > 0
     models = [reference(base, folder, "nf4") for folder in folders]
     assert all(largest_error(models[index % 2], jobs[index], results[index]) < 1e-3 for index in range(4))
 
@@ -97,7 +99,7 @@ def test_the_context_is_not_cut_to_batch_unless_that_is_asked_for(bases, caplog)
         assert (engine.info.runner, engine.info.context) == ("stock", 4096)
     assert "To batch, lower --max-seq or raise --kv-memory" in caplog.text
     with real_engine(bases("gemma3"), kv_memory=MIB, runner="generic") as engine:
-        assert engine.info.context == 2048
+        assert 2048 < engine.info.context < 4096  # 2,048 if the layer with a window stored it all
 
 
 TOWER = {"hidden_size": 64, "intermediate_size": 64, "patch_size": 4}

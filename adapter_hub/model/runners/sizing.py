@@ -29,24 +29,34 @@ def kv_memory(settings: Settings, info: BaseInfo) -> int:
     return settings.kv_memory or kv_budget(free_memory(device), device.type != "cpu", settings.adapter_memory)
 
 
-def plan_capacity(settings: Settings, info: BaseInfo, token_bytes: int) -> tuple[Capacity, int]:
-    """The capacity, and the context that fits in it."""
-    on_gpu, block_bytes, budget = info.device != "cpu", BLOCK * token_bytes, kv_memory(settings, info)
-    blocks, context = budget // block_bytes, info.context
-    if blocks < blocks_for(context):
-        if settings.max_seq or blocks < 2:
-            raise StartupError(
-                f"A context of {context} tokens needs {blocks_for(context) * block_bytes / MIB:.0f} MiB of KV "
-                f"memory, and there is {budget / MIB:.0f} MiB. Lower --max-seq, or raise --kv-memory."
-            )
-        context = blocks * BLOCK
-        log.warning("The context is %d tokens, which is what the KV memory holds.", context)
-    capacity = Capacity(
+def fit_context(settings: Settings, context: int, block_bytes: int, budget: int, fixed: int = 0) -> int:
+    """The context that `budget` holds. `fixed` bytes of it are needed whatever the context."""
+    needed = fixed + blocks_for(context) * block_bytes
+    if needed <= budget:
+        return context
+    if settings.max_seq or fixed + 2 * block_bytes > budget:
+        raise StartupError(
+            f"A context of {context} tokens needs {needed / MIB:.0f} MiB of KV "
+            f"memory, and there is {budget / MIB:.0f} MiB. Lower --max-seq, or raise --kv-memory."
+        )
+    context = (budget - fixed) // block_bytes * BLOCK
+    log.warning("The context is %d tokens, which is what the KV memory holds.", context)
+    return context
+
+
+def capacity_of(settings: Settings, info: BaseInfo, blocks: int, block_bytes: int) -> Capacity:
+    return Capacity(
         max_sequences=settings.max_batch,
         step_tokens=step_tokens(settings, info),
         blocks=blocks,
         block_bytes=block_bytes,
         shares_blocks=settings.prefix_cache,
-        draft_rows=(64 if on_gpu else 18) if settings.speculation else 0,
+        draft_rows=(18 if info.device == "cpu" else 64) if settings.speculation else 0,
     )
-    return capacity, context
+
+
+def plan_capacity(settings: Settings, info: BaseInfo, token_bytes: int) -> tuple[Capacity, int]:
+    """The capacity, and the context that fits in it."""
+    block_bytes, budget = BLOCK * token_bytes, kv_memory(settings, info)
+    context = fit_context(settings, info.context, block_bytes, budget)
+    return capacity_of(settings, info, budget // block_bytes, block_bytes), context

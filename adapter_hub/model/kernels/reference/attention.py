@@ -24,21 +24,22 @@ class AttentionGroup:
 
     rows: Tensor  # [sequences, new]: their rows in the flat batch
     slots: Tensor  # [sequences, width]
-    positions: Tensor  # [sequences, 1, new, 1]
+    positions: Tensor  # [sequences, 1, new, 1], counted from the first slot
     visible: Tensor  # [sequences, 1, new, width]
-    is_padded: bool
+    is_causal: bool  # `visible` is a plain triangle
 
 
 class TorchAttention:
     def plan(self, batch: Batch, upload: Upload) -> list[AttentionGroup]:
         """Decoding rows of like length go together, so that padding at most doubles the work."""
-        alike: dict[tuple[int, int], list[tuple[int, int, int]]] = defaultdict(list)
+        alike: dict[tuple[int, int], list[tuple[int, int, int, int]]] = defaultdict(list)
         for chunk, row, table in zip(batch.chunks, batch.first_rows, batch.block_tables[1], strict=True):
-            length = chunk.start + chunk.size
-            alike[chunk.size, max(length, 256).bit_length()].append((row, table, length))
+            first = max(0, chunk.start - batch.window + 1) if batch.window else 0
+            length = chunk.start + chunk.size - first
+            alike[chunk.size, max(length, 256).bit_length()].append((row, table, first, length))
         groups = []
         for (new, _), members in alike.items():
-            at_once = max(1, _GATHERED_TOKENS // max(length for _, _, length in members))
+            at_once = max(1, _GATHERED_TOKENS // max(length for *_, length in members))
             for first in range(0, len(members), at_once):
                 groups.append(_group(batch, members[first : first + at_once], new, upload))
         return groups
@@ -52,21 +53,22 @@ class TorchAttention:
         return out.flatten(1)
 
 
-def _group(batch: Batch, members: list[tuple[int, int, int]], new: int, upload: Upload) -> AttentionGroup:
-    first_rows, tables, lengths = np.array(members).T[..., None]
+def _group(batch: Batch, members: list[tuple[int, int, int, int]], new: int, upload: Upload) -> AttentionGroup:
+    first_rows, tables, firsts, lengths = np.array(members).T[..., None]
     rows = first_rows + np.arange(new)
     # Padding repeats a sequence's own last slot: masking a stranger's NaN would not keep it out.
-    slots = upload(batch.slots_at(tables, np.minimum(np.arange(lengths.max()), lengths - 1)))
-    positions = upload(batch.positions[rows])[:, None, :, None]
-    visible = torch.arange(slots.shape[1], device=slots.device) <= positions
-    return AttentionGroup(upload(rows), slots, positions, visible, is_padded=lengths.min() < lengths.max())
+    slots = upload(batch.slots_at(tables, firsts + np.minimum(np.arange(lengths.max()), lengths - 1)))
+    positions = upload(batch.positions[rows] - firsts)[:, None, :, None]
+    last = positions if batch.is_causal else upload(batch.last_visible[rows] - firsts)[:, None, :, None]
+    visible = torch.arange(slots.shape[1], device=slots.device) <= last
+    return AttentionGroup(upload(rows), slots, positions, visible, batch.is_causal and lengths.min() == lengths.max())
 
 
 def _attend(q: Tensor, k: Tensor, v: Tensor, group: AttentionGroup, options: AttentionOptions) -> Tensor:
     """q: [sequences, heads, new, dim].  k, v: [sequences, kv_heads, width, dim]."""
     sequences, heads, new, dim = q.shape
     _, kv_heads, width, _ = k.shape
-    visible, is_causal = group.visible, not group.is_padded
+    visible, is_causal = group.visible, group.is_causal
     if options.window and options.window < width:
         is_causal = False
         visible = visible & (torch.arange(width, device=q.device) > group.positions - options.window)

@@ -164,3 +164,25 @@ def activate(
         y, bias, shrunk, first_module, splits, rank_stride, rows, live, table, 1, INNER, INNER, at, inside, 2 * INNER
     )
     tl.store(out + rows[:, None] * INNER + at, gate * tl.sigmoid(gate) * up, mask=live[:, None] & inside)
+
+
+@triton.jit(do_not_specialize=_VARYING)
+def finish(
+    y: tl.tensor,
+    bias: tl.tensor,
+    shrunk: tl.tensor,
+    first_module: int,
+    splits: int,
+    rank_stride: int,
+    tiles: tl.tensor,
+    WIDTH: tl.constexpr,
+    N: tl.constexpr,
+) -> None:
+    """Only the end of the projection, in place."""
+    rows, live, count, table = read_tile(tiles)
+    if count == 0:
+        return
+    at = tl.program_id(1) * N + tl.arange(0, N)
+    inside = at < WIDTH
+    x = adapted(y, bias, shrunk, first_module, splits, rank_stride, rows, live, table, 0, 0, WIDTH, at, inside, WIDTH)
+    tl.store(y + rows[:, None] * WIDTH + at, x, mask=live[:, None] & inside)

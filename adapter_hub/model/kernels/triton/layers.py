@@ -1,7 +1,7 @@
 """Plans and launches the LoRA kernel and the fused small operations."""
 
 from collections.abc import Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -9,8 +9,9 @@ import torch
 import triton
 from torch import Tensor
 
+from adapter_hub.model import device
 from adapter_hub.model.adapters.placed import TABLE_FIELDS, PlacedAdapter
-from adapter_hub.model.batch import Batch
+from adapter_hub.model.batch import Batch, Span
 from adapter_hub.model.kernels.interface import PADDED_RANK, LayerKV, Projection, Upload
 from adapter_hub.model.kernels.triton import fused, lora
 from adapter_hub.model.kernels.triton.launch import Launcher, tile_size
@@ -21,9 +22,9 @@ _SPLIT_BELOW = 512  # rows; more have enough tiles to fill the card
 @dataclass(frozen=True)
 class LoraTiles:
     tiles: Tensor  # [tiles, 3]: first row, rows, and the address of their adapter's table
-    places: Tensor  # [rows, 2]: position and slot
     rank_stride: int  # 0 where no row has an adapter
     splits: int
+    places: Tensor | None = None  # [rows, 2]: position and slot
 
 
 class Projected(NamedTuple):
@@ -37,23 +38,24 @@ class Projected(NamedTuple):
     rank_stride: int
 
 
-class TritonLayers:
-    def __init__(self, launcher: Launcher, rope: Tensor, epsilon: float, modules: int) -> None:
-        self._launcher, self._rope, self._epsilon = launcher, rope, epsilon
+class TritonLora:
+    def __init__(self, launcher: Launcher, modules: int) -> None:
+        self._launcher = launcher
         self._no_adapter = torch.zeros(modules, TABLE_FIELDS, dtype=torch.long, device=launcher.device)
 
-    def plan(self, batch: Batch, adapters: Mapping[str, PlacedAdapter], upload: Upload) -> LoraTiles:
+    def plan_spans(
+        self, spans: list[Span], adapters: Mapping[str, PlacedAdapter], upload: Upload | None = None, padded: int = 0
+    ) -> LoraTiles:
         tiles, most = [], lora.TILE_ROWS.value
-        for digest, rows in batch.spans:
+        for digest, rows in spans:
             table = (adapters[digest].table if digest else self._no_adapter).data_ptr()
             tiles += [(first, min(most, rows.stop - first), table) for first in range(rows.start, rows.stop, most)]
-        tiles += [(0, 0, 0)] * (batch.padded - len(tiles))
-        rank = max((adapters[digest].rank for digest, _ in batch.spans if digest), default=0)
+        tiles += [(0, 0, 0)] * (padded - len(tiles))
+        rank = max((adapters[digest].rank for digest, _ in spans if digest), default=0)
         return LoraTiles(
-            tiles=upload(np.array(tiles)),
-            places=upload(np.stack([batch.positions, batch.slots], 1), capacity=batch.padded),
-            rank_stride=PADDED_RANK if batch.padded else triton.cdiv(rank, 16) * 16,
-            splits=lora.MOST_SPLITS.value if max(batch.rows, batch.padded) < _SPLIT_BELOW else 1,
+            tiles=upload(np.array(tiles)) if upload else device.upload(tiles, self._launcher.device),
+            rank_stride=PADDED_RANK if padded else triton.cdiv(rank, 16) * 16,
+            splits=lora.MOST_SPLITS.value if (padded or spans[-1].rows.stop) < _SPLIT_BELOW else 1,
         )
 
     def project(self, x: Tensor, projection: Projection, metadata: LoraTiles) -> Projected:
@@ -79,6 +81,24 @@ class TritonLayers:
     def _finish(self, kernel: Any, programs: int, projected: Projected, metadata: LoraTiles, **more: Any) -> None:
         grid = (len(metadata.tiles), programs)
         self._launcher(kernel, grid, tiles=metadata.tiles, num_stages=1, **projected._asdict() | more)
+
+    def finish(self, projected: Projected, metadata: LoraTiles) -> Tensor:
+        """For one module, where no fused operation follows."""
+        assert projected.y is not None
+        if metadata.rank_stride or projected.bias is not None:
+            width, columns = projected.y.shape[1], self._launcher.tiling.columns
+            self._finish(fused.finish, triton.cdiv(width, columns), projected, metadata, WIDTH=width, N=columns)
+        return projected.y
+
+
+class TritonLayers(TritonLora):
+    def __init__(self, launcher: Launcher, rope: Tensor, epsilon: float, modules: int) -> None:
+        super().__init__(launcher, modules)
+        self._rope, self._epsilon = rope, epsilon
+
+    def plan(self, batch: Batch, adapters: Mapping[str, PlacedAdapter], upload: Upload) -> LoraTiles:
+        tiles = self.plan_spans(batch.spans, adapters, upload, batch.padded)
+        return replace(tiles, places=upload(np.stack([batch.positions, batch.slots], 1), capacity=batch.padded))
 
     def add_and_norm(
         self, residual: Tensor, projected: Projected | None, weight: Tensor, metadata: LoraTiles

@@ -7,36 +7,44 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
+from adapter_hub.core.steps import Capacity
 from adapter_hub.model.adapters.lora import Lora
 from adapter_hub.model.adapters.patches import embedding_scale, with_forwards
 from adapter_hub.model.adapters.routed import RoutedLoras
 from adapter_hub.model.batch import Batch
 from adapter_hub.model.device import upload
 from adapter_hub.model.runners.generic.attention import PagedAttention, attending_with
+from adapter_hub.model.runners.generic.kernels import FlatMixer, LayerKinds
 from adapter_hub.model.runners.generic.projections import Projections
-from adapter_hub.model.runners.generic.state import RunningStates, StateGroup
+from adapter_hub.model.runners.generic.state import RunningStates, StateStep
 from adapter_hub.model.runners.generic.survey import Survey
 from adapter_hub.model.runners.packed import PackedRunner
 from adapter_hub.model.stores import give_back, take_back
+from adapter_hub.model.vision.rows import show_images
 
 
 class GenericDecoder:
-    def __init__(self, survey: Survey, projections: Projections, routed: RoutedLoras, blocks: int) -> None:
+    def __init__(
+        self, survey: Survey, projections: Projections, routed: RoutedLoras, kinds: LayerKinds, stores: Capacity
+    ) -> None:
         self.storage, self._routed = projections.storage, routed
         self.head, self.head_weight = projections.head, projections.head_weight
         self.model, self._projections = survey.decoder, projections
         self._embedding = self.model.get_input_embeddings()
         self._scale, self._device = embedding_scale(self._embedding), self._embedding.weight.device
-        self._attention = PagedAttention(survey.attention, blocks, self._embedding.weight)
-        self.states = RunningStates(survey.mixers, self._device)
+        self._attention = PagedAttention(survey.attention, kinds.attention, stores, kinds.storage, self._device)
+        self._states = RunningStates(survey.mixers, stores.states, self._device)
         self._numbers = {stem: number for number, stem in enumerate(survey.projections)}
         self._forwards: dict[nn.Module, Callable[..., Tensor]] = {
             module: partial(self._project, number) for number, module in enumerate(survey.projections.values())
         }
-        self._forwards |= {module: partial(self._mix, module, module.forward) for module in survey.mixers}
-        # The model's code passes neither down to its modules, so they are kept here during a step.
+        self._forwards |= {module: partial(self._mix_in_groups, module, module.forward) for module in survey.mixers}
+        self._forwards |= {module: partial(self._mix_flat, module, mixer) for module, mixer in kinds.mixers.items()}
+        self._forwards |= kinds.norms
+        # The model's code passes none of these down to its modules, so they are kept here during a step.
         self._adapted_rows: Any = None
-        self._groups: list[StateGroup] = []
+        self._state_step: StateStep | None = None
+        self._group_rows: list[Any] = []  # `_adapted_rows`, for each of the step's groups
 
     def stage(self, loras: dict[str, Lora]) -> Any:
         linear = {self._numbers[stem]: lora for stem, lora in loras.items() if lora.a.ndim == 2}
@@ -50,45 +58,53 @@ class GenericDecoder:
         self._routed.evict(digest)
 
     def sleep(self) -> None:
-        give_back(self._attention.stores)
+        give_back([self._attention.store, *self._states.stores])
 
     def wake(self) -> None:
-        take_back(self._attention.stores)
+        take_back([self._attention.store, *self._states.stores])
 
+    @torch.inference_mode()  # most of a short step is torch's cost for each call, which this lowers
     def forward(self, x: Tensor, batch: Batch) -> Tensor:
-        ids, positions = (upload(values, self._device)[None] for values in (batch.tokens, batch.positions))
-        forwards = (
-            self._forwards | {self._embedding: lambda _: x[None] * self._scale} | self._routed.forwards(batch.spans)
-        )
-        self._adapted_rows, self._groups = self._projections.plan(batch.spans), self.states.plan(batch)
+        x = x[None] * self._scale
+        arguments = {
+            "input_ids": upload(batch.tokens, self._device)[None],
+            "position_ids": upload(batch.positions, self._device)[None],
+        }
+        if any(chunk.image_rows for chunk in batch.chunks):
+            show_images(batch, x, arguments)
+        forwards = self._forwards | {self._embedding: lambda _: x} | self._routed.forwards(batch.spans)
+        self._adapted_rows, self._state_step = self._projections.plan(batch.spans), self._states.begin(batch)
         try:
             with with_forwards(forwards), attending_with(self._attention.plan(batch), self.model.config):
-                return self.model(input_ids=ids, position_ids=positions, use_cache=False).last_hidden_state[0]
+                return self.model(**arguments, use_cache=False).last_hidden_state[0]
         finally:
-            self._adapted_rows, self._groups = None, []  # they hold adapters, and their jobs' leases
+            self._adapted_rows = self._state_step = None  # they hold adapters, and their jobs' leases
+            self._group_rows = []
 
     def _project(self, number: int, x: Tensor) -> Tensor:
         y = self._projections.project(number, x.reshape(-1, x.shape[-1]), self._adapted_rows)
         return y.view(*x.shape[:-1], -1)
 
-    def _mix(
+    def _mix_flat(self, module: nn.Module, mixer: FlatMixer, hidden_states: Tensor, *_: Any, **__: Any) -> Tensor:
+        assert self._state_step
+        return mixer(hidden_states, self._states.of[module], self._state_step.chunks)
+
+    def _mix_in_groups(
         self, module: nn.Module, forward: Callable[..., Tensor], hidden_states: Tensor, *_: Any, **__: Any
     ) -> Tensor:
-        x, whole_batch = hidden_states[0], self._adapted_rows
+        assert self._state_step
+        x, whole_batch, groups = hidden_states[0], self._adapted_rows, self._state_step.groups
+        self._group_rows = self._group_rows or [self._projections.plan(group.spans) for group in groups]
         mixed = torch.empty_like(x)
-        for group in self._groups:
-            self._adapted_rows = self._projections.plan(group.spans)
-            mixed[group.rows] = self.states.mix(module, forward, x[group.rows], group)
+        for group, rows in zip(groups, self._group_rows, strict=True):
+            self._adapted_rows = rows
+            mixed[group.rows] = self._states.mix(module, forward, x[group.rows], group).to(x.dtype)
         self._adapted_rows = whole_batch
         return mixed[None]
 
 
 class GenericRunner(PackedRunner):
     decoder: GenericDecoder
-
-    def release(self, key: int) -> None:
-        super().release(key)
-        self.decoder.states.release(key)
 
     def _finish(self, logits: Tensor) -> Tensor:
         """Cohere and Granite scale their logits, and Gemma caps them."""

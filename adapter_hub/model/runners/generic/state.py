@@ -1,24 +1,27 @@
-"""Layers with a running state, such as Gated DeltaNet and short convolutions: one state for each sequence."""
+"""Layers with a running state, such as Gated DeltaNet, Mamba and short convolutions: a slot for each sequence."""
 
 from collections import defaultdict
 from collections.abc import Callable
 from dataclasses import dataclass
+from functools import cached_property
 from typing import Any
 
+import numpy as np
 import torch
 from torch import Tensor, nn
 
-from adapter_hub.core.steps import Chunk
+from adapter_hub.core.steps import StateSlots
 from adapter_hub.model.batch import Batch, Span, spans_of
 from adapter_hub.model.device import upload
+from adapter_hub.model.kernels.native.layer_kinds import chunk_table
 
-State = tuple[Tensor, ...]  # the convolution's, then the recurrence's if there is one; each [1, ...]
+State = tuple[Tensor, ...]  # the convolution's, then the recurrence's if there is one
 
 
 @dataclass(frozen=True)
 class Mixer:
     cache_argument: str
-    fresh: State  # zeros, which is what a sequence with no past has
+    like: State  # one sequence's; each [1, ...]
 
 
 class _Cache:
@@ -26,16 +29,15 @@ class _Cache:
 
     record_past = False
 
-    def __init__(self, states: list[State]) -> None:
-        conv, *recurrent = (torch.cat(parts) for parts in zip(*states, strict=True))
-        self.conv_states, self.recurrent_states = [conv], recurrent
+    def __init__(self, conv: Tensor, *recurrent: Tensor) -> None:
+        self.conv_states, self.recurrent_states = [conv], list(recurrent)
 
     @property
     def layers(self) -> dict[int, "_Cache"]:
         return defaultdict(lambda: self)
 
     def has_previous_state(self, *_: Any, **__: Any) -> bool:
-        return True
+        return True  # zeros, for a sequence with no past
 
     def update_conv_state(self, new: Tensor, *_: Any, **__: Any) -> Tensor:
         joined = torch.cat([self.conv_states[0], new], -1)
@@ -46,50 +48,67 @@ class _Cache:
         self.recurrent_states[0] = new.to(self.recurrent_states[0].dtype)
         return self.recurrent_states[0]
 
-    def states(self) -> list[State]:
-        """Copies, so that no sequence keeps another's memory alive."""
-        parts = (whole.split(1) for whole in (*self.conv_states, *self.recurrent_states))
-        return [tuple(part.clone() for part in own) for own in zip(*parts, strict=True)]
-
 
 @dataclass(frozen=True)
 class StateGroup:
-    """Sequences with the same number of new tokens, which a mixer takes as one batch."""
+    """Sequences with the same number of new tokens, which a mixer's own forward takes as one batch."""
 
-    chunks: list[Chunk]
+    slots: Tensor  # [sequences]
     rows: Tensor  # [sequences, new]
     spans: list[Span]  # of those rows, flattened
 
 
-class RunningStates:
-    def __init__(self, mixers: dict[nn.Module, Mixer], device: torch.device) -> None:
-        self._mixers, self._device = mixers, device
-        self._states: dict[int, dict[nn.Module, State]] = {}
+@dataclass(frozen=True)
+class StateStep:
+    batch: Batch
+    slots: list[int]  # for each chunk
+    device: torch.device
 
-    def release(self, key: int) -> None:
-        self._states.pop(key, None)
+    @cached_property
+    def chunks(self) -> np.ndarray:
+        return chunk_table(self.batch, self.slots)
 
-    def plan(self, batch: Batch) -> list[StateGroup]:
-        if not self._mixers:
-            return []
-        alike: dict[int, list[tuple[Chunk, int]]] = defaultdict(list)
-        for chunk, row in zip(batch.chunks, batch.first_rows, strict=True):
-            alike[chunk.size].append((chunk, row))
-            if chunk.start == 0:
-                self._states[chunk.key] = {module: mixer.fresh for module, mixer in self._mixers.items()}
+    @cached_property
+    def groups(self) -> list[StateGroup]:
+        alike: dict[int, list[tuple[str | None, int, int]]] = defaultdict(list)
+        for chunk, row, slot in zip(self.batch.chunks, self.batch.first_rows, self.slots, strict=True):
+            alike[chunk.size].append((chunk.job.digest, row, slot))
         return [
             StateGroup(
-                chunks=[chunk for chunk, _ in members],
-                rows=upload([list(range(row, row + new)) for _, row in members], self._device),
-                spans=list(spans_of((chunk.job.digest, new) for chunk, _ in members)),
+                slots=upload([slot for _, _, slot in members], self.device),
+                rows=upload([list(range(row, row + new)) for _, row, _ in members], self.device),
+                spans=list(spans_of((digest, new) for digest, _, _ in members)),
             )
             for new, members in alike.items()
         ]
 
+
+class RunningStates:
+    def __init__(self, mixers: dict[nn.Module, Mixer], slots: int, device: torch.device) -> None:
+        self._mixers, self._slots, self._device = mixers, slots, device
+        self.of = {module: [one.new_empty(slots, *one.shape[1:]) for one in mixers[module].like] for module in mixers}
+        self.stores = [store for own in self.of.values() for store in own]
+
+    def begin(self, batch: Batch) -> StateStep:
+        """Puts each sequence's state into the slot that this step updates. A probe, with no slots, has its key's."""
+        moves = [
+            chunk.state or StateSlots(chunk.key % self._slots if chunk.start else None, chunk.key % self._slots)
+            for chunk in (batch.chunks if self.stores else ())
+        ]
+        if moved := [move for move in moves if move.source not in (None, move.target)]:
+            sources, targets = upload(moved, self._device).T
+            for store in self.stores:
+                store.index_copy_(0, targets, store.index_select(0, sources))
+        if fresh := [move.target for move in moves if move.source is None]:
+            targets = upload(fresh, self._device)
+            for store in self.stores:
+                store.index_fill_(0, targets, 0)
+        return StateStep(batch, [move.target for move in moves], self._device)
+
     def mix(self, module: nn.Module, forward: Callable[..., Tensor], x: Tensor, group: StateGroup) -> Tensor:
         """The mixer's own forward, which moves each sequence's state on.  x: [sequences, new, hidden]."""
-        cache = _Cache([self._states[chunk.key][module] for chunk in group.chunks])
+        cache = _Cache(*(store.index_select(0, group.slots) for store in self.of[module]))
         y = forward(x, **{self._mixers[module].cache_argument: cache})
-        for chunk, state in zip(group.chunks, cache.states(), strict=True):
-            self._states[chunk.key][module] = state
+        for store, new in zip(self.of[module], (*cache.conv_states, *cache.recurrent_states), strict=True):
+            store.index_copy_(0, group.slots, new.to(store.dtype))
         return y

@@ -4,7 +4,7 @@ The self-check is short, so whatever only shows in a long context must be caught
 """
 
 import inspect
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 import torch
@@ -17,6 +17,7 @@ from adapter_hub.model.runners.generic.state import Mixer
 
 _ATTENTION = ("full_attention", "sliding_attention", "attention")
 _STATEFUL = ("linear_attention", "conv")
+_ROW_BY_ROW = ("mlp", "moe")
 _FIXED_ROPES = ("default", "linear", "llama3", "yarn", "proportional")
 _KNOWN_OPTIONS = {"scaling", "sliding_window", "softcap", "s_aux", "position_ids", "use_cache", "is_causal"}
 _ROWS = 5
@@ -33,15 +34,19 @@ class Survey:
     attention: dict[nn.Module, AttentionLayer]
     mixers: dict[nn.Module, Mixer]
 
+    def kv_values(self, windowed: bool) -> int:
+        """Numbers stored for each token, in the window store or in the other."""
+        owners = [layer for module, layer in self.attention.items() if layer.owner is module]
+        return sum(layer.kv_values for layer in owners if layer.is_windowed == windowed)
+
     @property
-    def kv_values(self) -> int:
-        """Numbers stored for each token."""
-        return sum(2 * layer.kv_heads * layer.dim for module, layer in self.attention.items() if layer.owner is module)
+    def window(self) -> int:
+        return max((layer.options.window or 0 for layer in self.attention.values() if layer.is_windowed), default=0)
 
     @property
     def state_bytes(self) -> int:
         """For each sequence."""
-        return sum(part.nbytes for mixer in self.mixers.values() for part in mixer.fresh)
+        return sum(part.nbytes for mixer in self.mixers.values() for part in mixer.like)
 
 
 def _check_positions(config: Any, context: int) -> None:
@@ -61,7 +66,7 @@ def _check_positions(config: Any, context: int) -> None:
 def _layer_types(config: Any) -> list[str]:
     plain = "sliding_attention" if getattr(config, "sliding_window", None) else "full_attention"
     types = getattr(config, "layer_types", None) or [plain] * config.num_hidden_layers
-    if unknown := set(types) - {*_ATTENTION, *_STATEFUL}:
+    if unknown := set(types) - {*_ATTENTION, *_STATEFUL, *_ROW_BY_ROW}:
         raise NotGeneric(f"it has layers of the kind {', '.join(sorted(unknown))}")
     return types
 
@@ -90,8 +95,14 @@ class _AttentionRecorder:
         )
         owner = next((earlier for keys, earlier in self._keys if keys is k), module)
         self._keys.append((k, owner))
-        self.layers[module] = AttentionLayer(k.shape[1], k.shape[3], options, owner)
+        self.layers[module] = AttentionLayer(q.shape[1], k.shape[1], k.shape[3], options, owner)
         return q.transpose(1, 2)
+
+
+def _with_windows(layers: dict[nn.Module, AttentionLayer], context: int) -> dict[nn.Module, AttentionLayer]:
+    """Old keys and values can be freed only if no layer that reads them looks back that far."""
+    kept = {layer.owner for layer in layers.values() if (layer.options.window or context) >= context}
+    return {module: replace(layer, is_windowed=layer.owner not in kept) for module, layer in layers.items()}
 
 
 def _mixers(decoder: Any, types: list[str], cache: Any) -> dict[nn.Module, Mixer]:
@@ -149,4 +160,4 @@ def survey(model: Any, info: BaseInfo) -> Survey:
         raise NotGeneric("its layers with a running state are of a kind that we do not know")
     if stems := [stem for stem, one in projections.items() if one not in rows_seen or rows_seen[one].numel() != _ROWS]:
         raise NotGeneric(f"{stems[0]} does not take one row for each token")
-    return Survey(decoder, projections, recorder.layers, mixers)
+    return Survey(decoder, projections, _with_windows(recorder.layers, info.context), mixers)
