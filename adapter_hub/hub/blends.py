@@ -1,0 +1,129 @@
+"""Blends that last for one request, and what the devices keep of them afterwards."""
+
+import asyncio
+import dataclasses
+import threading
+import weakref
+from collections import OrderedDict
+from collections.abc import Mapping, Sequence
+from typing import NamedTuple, cast
+
+from msgspec.structs import replace
+
+from adapter_hub.catalog.blended import BlendedAdapter, blend_digest
+from adapter_hub.catalog.store import StoredAdapter
+from adapter_hub.errors import BadRequest
+from adapter_hub.folders.blend import Recipe
+from adapter_hub.hub.blend_sources import Part, check_together, contributing, find_parts, heaviest, with_other_template
+from adapter_hub.hub.models import Base, Model, Models
+from adapter_hub.settings import Settings
+
+NAME = "(blend)"  # in replies and metrics; no adapter can have it
+KEPT = 8  # blends that stay on the device, and in the prefix cache, after their last request
+
+
+class _Recent(NamedTuple):
+    base: Base
+    sources: tuple[str, ...]  # digests
+    recipe: Recipe
+
+
+class Blends:
+    def __init__(self, models: Models, settings: Settings) -> None:
+        self._models = models
+        self._limit = 2 * settings.adapter_memory  # the device may hold in 16 bits what is mixed in 32
+        self._recent: OrderedDict[str, _Recent] = OrderedDict()
+        self._open: weakref.WeakValueDictionary[str, BlendedAdapter] = weakref.WeakValueDictionary()
+        self._lock = threading.Lock()
+        models.on_forget.append(self._forget_source)
+
+    async def resolve(self, reference: str | None, weights: Mapping[str, float], user: str | None = None) -> Model:
+        """A request's `model` and `blend`. The blend gives all the weights, and `model` the prompt's format."""
+        named = await self._models.resolve(reference, user) if reference or not weights else None
+        if not weights:
+            return cast(Model, named)
+        if named and named.asked != reference:  # a made-up name, which --unknown-model answered with the default
+            named = None
+        parts = await find_parts(self._models, weights, named, user)
+        lead = _lead(named, parts)
+        parts = contributing(parts)
+        if lead and [part.weight for part in parts] == [1] and parts[0].model.digest == lead.digest:
+            return lead
+        if lead is None:
+            return await self._models.bare(named.base if named else self._models.bases[0])
+        adapter = await asyncio.to_thread(self._open_for_request, parts, lead)
+        vocab = lead.base.backend.info.vocab
+        return dataclasses.replace(
+            lead,
+            name=NAME if adapter else lead.base.name,
+            adapter=adapter,
+            version=None,
+            blend=tuple((model.version, weight) for model, weight in parts if model.version),
+            settings=replace(lead.settings, record=False),  # its replies are no version's traffic
+            reads=lead.reads if adapter else vocab,
+            writes=lead.writes if adapter else vocab,
+        )
+
+    def mix(self, parts: Sequence[Part], lead: Model) -> BlendedAdapter:
+        """Of `contributing` parts. Blocks."""
+        return self._mix(parts, lead)[0]
+
+    def _mix(self, parts: Sequence[Part], lead: Model) -> tuple[BlendedAdapter, _Recent]:
+        check_together(list(parts), lead)
+        sources = [cast(StoredAdapter, model.adapter) for model, _ in parts]
+        digests, weights = tuple(source.digest for source in sources), [weight for _, weight in parts]
+        with self._lock:
+            alike = next((one for one in self._recent.values() if one.sources == digests), None)
+        if alike is None:
+            manifests = {model.reference: source.manifest for (model, _), source in zip(parts, sources, strict=True)}
+            trained_on = next(model.version.trained_on for model, _ in parts if model.version)
+            alike = _Recent(lead.base, digests, Recipe(manifests, lead.base.backend.info, trained_on, self._limit))
+        digest = blend_digest(list(zip(digests, weights, strict=True)))
+        return BlendedAdapter(digest, alike.recipe, sources, weights), alike
+
+    def _open_for_request(self, parts: list[Part], lead: Model) -> BlendedAdapter | None:
+        if not parts:
+            return None
+        adapter, recent = self._mix(parts, lead)
+        with self._lock:
+            adapter = self._open.setdefault(adapter.digest, adapter)
+            self._recent[adapter.digest] = recent
+            self._recent.move_to_end(adapter.digest)
+            if len(self._recent) > KEPT:
+                self._drop(next(iter(self._recent)))
+        return adapter
+
+    def _drop(self, digest: str) -> None:
+        """Any request can make a new digest, so engines are told to forget each, once its last request has ended."""
+        backend = self._recent.pop(digest).base.backend
+        if adapter := self._open.get(digest):
+            weakref.finalize(adapter, backend.forget, digest).atexit = False
+        else:
+            backend.forget(digest)
+
+    def _forget_source(self, source: str) -> None:
+        with self._lock:
+            for digest in [digest for digest, recent in self._recent.items() if source in recent.sources]:
+                self._drop(digest)
+
+
+def _lead(named: Model | None, parts: list[Part]) -> Model | None:
+    """Whose prompt format and settings the blend takes. None where nothing is left of it but the base."""
+    if named and named.version:
+        own = [model for model, _ in parts if model.version and model.version.name == named.version.name]
+        if not own:
+            raise BadRequest(
+                f"`model` is {named.name}, which the blend does not name. Give it a weight there too, or set "
+                "`model` to base: a blend gives all of a request's weights.",
+                "model",
+            )
+        return next((model for model in own if model.digest == named.digest), own[0])
+    if not (parts := contributing(parts)):
+        return None
+    lead = heaviest(parts)
+    if other := with_other_template(parts, lead):
+        raise BadRequest(
+            f"{lead.reference} and {other.reference} have different chat templates. Name the one to use in `model`.",
+            "model",
+        )
+    return lead

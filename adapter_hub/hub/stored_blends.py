@@ -1,0 +1,80 @@
+"""A blend written out as a folder, which then registers like any other."""
+
+import asyncio
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+from msgspec.structs import replace
+
+from adapter_hub.catalog.descriptions import AdapterRecord, Page
+from adapter_hub.catalog.expectations import NOTHING, Expectation
+from adapter_hub.catalog.store import read_verified
+from adapter_hub.core.adapters import BlendSource
+from adapter_hub.core.models import Report
+from adapter_hub.errors import BadRequest
+from adapter_hub.folders.files import CONFIG, WEIGHTS, is_format_file
+from adapter_hub.folders.saved_settings import write_export_record
+from adapter_hub.folders.sources import Source
+from adapter_hub.hub.admin import Admin
+from adapter_hub.hub.blend_sources import Part, contributing, find_parts, heaviest, with_other_template
+from adapter_hub.hub.hub import Hub
+from adapter_hub.hub.models import Model
+
+
+@dataclass(frozen=True)
+class _Blended(Source):
+    def __str__(self) -> str:
+        return f"blend {self.origin}"[:2000]
+
+
+def _write(hub: Hub, parts: list[Part], lead: Model, trained_precision: str | None, folder: Path) -> None:
+    adapter = hub.blends.mix(parts, lead)
+    folder.mkdir()
+    (folder / CONFIG).write_bytes(adapter.config)
+    (folder / WEIGHTS).write_bytes(adapter.read_weights().data)
+    for name, blob in hub.catalog.records.adapter(lead.reference)[1].items():
+        if is_format_file(name):
+            (folder / name).parent.mkdir(exist_ok=True)
+            (folder / name).write_bytes(read_verified(hub.catalog.store.path(blob), name, blob))
+    write_export_record(folder, replace(lead.settings, description=""), trained_precision)
+
+
+async def register_blend(
+    hub: Hub,
+    admin: Admin,
+    name: str,
+    weights: Mapping[str, float],
+    changes: dict[str, Any],
+    workspace: Path,
+    promote: bool = True,
+    expect: Expectation = NOTHING,
+    cancelled: Callable[[], bool] = bool,
+) -> AdapterRecord:
+    """The heaviest source gives the tokenizer, the template and, to a new name, the settings."""
+    admin.check_new_name(name)
+    parts = await find_parts(hub.models, weights)
+    if split := next((model.asked for model, _ in parts if model.is_split), None):
+        raise BadRequest(f"{split} is an alias that splits its requests. Name one of its targets.", "blend")
+    if not (parts := contributing(parts)):
+        raise BadRequest("blend has no adapter with a weight other than 0, so it would only be the base.", "blend")
+    lead = heaviest(parts)
+    reports = [(await admin.listing.adapter(model.reference, Page(1))).report for model, _ in parts]
+    precisions = {report.trained_precision if report else None for report in reports}
+    precision = precisions.pop() if len(precisions) == 1 else None
+    await asyncio.to_thread(_write, hub, parts, lead, precision, workspace / "blend")
+    parts.sort(key=lambda part: -part.weight)
+
+    def annotate(report: Report) -> None:
+        versions = [(model.version, weight) for model, weight in parts if model.version]
+        report.blend = [BlendSource(one.name, one.version, one.digest, weight) for one, weight in versions]
+        if (other := with_other_template(parts, lead)) and "chat_template" not in changes:
+            report.warnings.append(
+                f"{lead.reference} and {other.reference} have different chat templates, and this has "
+                f"{lead.reference}'s, as the heaviest. For another, set chat_template."
+            )
+
+    origin = ", ".join(f"{model.reference}={weight:g}" for model, weight in parts)
+    source = _Blended(upload=workspace / "blend", origin=origin)
+    return await admin.register(name, source, changes, workspace, promote, expect, cancelled, annotate)
