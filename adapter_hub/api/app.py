@@ -12,7 +12,18 @@ from litestar.routes import HTTPRoute
 
 from adapter_hub import __version__
 from adapter_hub.api.admin import catalog, evaluations, sleep, status
-from adapter_hub.api.dialects import chat, classify, completions, decisions, llama, models, score, tokens, vllm_control
+from adapter_hub.api.dialects import (
+    chat,
+    classify,
+    completions,
+    decisions,
+    llama,
+    lora,
+    models,
+    score,
+    tokens,
+    vllm_control,
+)
 from adapter_hub.api.dialects.anthropic import routes as anthropic
 from adapter_hub.api.dialects.responses import routes as responses
 from adapter_hub.api.http import wire
@@ -27,6 +38,7 @@ DIALECTS = (
     responses,
     anthropic,
     llama,
+    lora,
     tokens,
     decisions,
     score,

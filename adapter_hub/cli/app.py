@@ -7,6 +7,7 @@ from adapter_hub import __version__
 from adapter_hub.cli import (
     adapters,
     bench,
+    blend,
     cache,
     changes,
     chat,
@@ -34,6 +35,7 @@ _COMMANDS: dict[str, dict[str, Callable[..., None]]] = {
     },
     "Manage a running hub": {
         "add": transfer.add,
+        "blend": blend.blend,
         "list": adapters.list_adapters,
         "show": adapters.show,
         "set": changes.set_settings,

@@ -8,6 +8,7 @@ from msgspec.structs import replace
 from adapter_hub.catalog.catalog import Catalog
 from adapter_hub.catalog.responses import ResponseStore
 from adapter_hub.errors import LimitExceeded
+from adapter_hub.hub.blends import Blends
 from adapter_hub.hub.generation import Generation, LoopWaker
 from adapter_hub.hub.metrics import Metrics
 from adapter_hub.hub.models import Base, Model, Models
@@ -23,6 +24,7 @@ class Hub:
     def __init__(self, settings: Settings, catalog: Catalog, bases: list[Base]) -> None:
         self.settings, self.catalog, self.bases = settings, catalog, bases
         self.models = Models(catalog, bases, settings)
+        self.blends = Blends(self.models, settings)
         self.metrics = Metrics(bases)
         self.responses = ResponseStore(catalog.database, settings.response_days)
         self.queue = Queue(settings)

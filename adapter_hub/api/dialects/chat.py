@@ -12,6 +12,7 @@ from adapter_hub.api.dialects import stored
 from adapter_hub.api.dialects.choices import Chunks, envelope, totals
 from adapter_hub.api.dialects.known_fields import NOT_HONOURED
 from adapter_hub.api.dialects.logprobs import shown_tokens, token_logprobs
+from adapter_hub.api.dialects.lora import weights_of
 from adapter_hub.api.dialects.messages import Effort, Messages, read_messages, read_thinking
 from adapter_hub.api.dialects.sampling import Alternatives, CompletionFields, Count
 from adapter_hub.api.dialects.tools import ToolChoice, Toolset
@@ -130,7 +131,8 @@ class _Choices:
 async def chat_completions(request: Incoming) -> Answer:
     """Answer a conversation, as OpenAI's chat completions do."""
     hub, body = hub_of(request), await read_body(request, ChatBody, NOT_HONOURED)
-    model, sorter = await wire.choose_model(request, body.model), wire.sorter_of(request)
+    model = await wire.choose_model(request, body.model, await weights_of(request, body.blend, body.lora))
+    sorter = wire.sorter_of(request)
     if body.metadata and not body.store:
         sorter.ignore("metadata")
     top_logprobs = (body.top_logprobs or 0) if body.logprobs or body.top_logprobs else None
@@ -179,7 +181,7 @@ async def delete_completion(request: Incoming, completion_id: FromPath[str]) -> 
 
 async def _render(request: Incoming) -> tuple[Model, Prompt]:
     body = await read_body(request, ChatBody, NOT_HONOURED)
-    model = await wire.choose_model(request, body.model)
+    model = await wire.choose_model(request, body.model, await weights_of(request, body.blend, body.lora))
     return model, await asyncio.to_thread(lambda: render(model, body.chat(body.messages, wire.sorter_of(request))))
 
 

@@ -24,6 +24,7 @@ class DecisionBody(Struct):
     questions: Annotated[dict[str, dict[str, Any]], Meta(min_length=1)]
     state: Any = None
     model: str | None = None
+    blend: dict[str, float] = {}
 
 
 def _choices(criteria: Any, param: str) -> dict[str, Any]:
@@ -82,7 +83,7 @@ async def systemone(request: Incoming) -> Json:
     body = await read_body(request, DecisionBody, dict.fromkeys(("assets", "images", "image"), ({}, [])))
     began = time.perf_counter()
     questions = await asyncio.to_thread(_read_questions, body.questions)
-    model = await wire.choose_model(request, body.model)
+    model = await wire.choose_model(request, body.model, body.blend)
     decider = Decider(hub_of(request), model)
     answers = await decider.answer_all(body.state, questions)
     return wire.identity(model) | {

@@ -7,6 +7,7 @@ from typing import Annotated, Any
 from msgspec import Meta, Struct
 
 from adapter_hub.api.dialects import constraints
+from adapter_hub.api.dialects.lora import LoraScales
 from adapter_hub.api.http.fields import FieldSorter, hints
 from adapter_hub.api.http.wire import Json
 from adapter_hub.core.models import SamplingOptions
@@ -57,6 +58,7 @@ class _StreamOptions(Struct):
 
 class CompletionFields(SamplingOptions, kw_only=True):
     model: str | None = None
+    blend: dict[str, float] = {}
     stream: bool = False
     stream_options: Json = {}
     max_tokens: Limit | None = None
@@ -67,6 +69,7 @@ class CompletionFields(SamplingOptions, kw_only=True):
     response_format: Json | None = None
     ignore_eos: bool = False
     # llama-server's
+    lora: LoraScales = []
     n_predict: Limit | None = None
     n_cmpl: Count | None = None
     repeat_penalty: Annotated[float, Meta(ge=0.01, le=100)] | None = None

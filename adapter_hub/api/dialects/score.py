@@ -27,6 +27,7 @@ class ScoreBody(Struct):
     continuations: Annotated[list[str], Meta(min_length=1)]
     models: list[str] = []
     model: str | None = None
+    blend: dict[str, float] = {}
     messages: Messages | None = None
     prompt: str | None = None
     end_turn: bool = False
@@ -48,11 +49,13 @@ async def score(request: Incoming) -> Answer:
     hub, body = hub_of(request), await read_body(request, ScoreBody, _NOT_HONOURED)
     if (body.messages is None) == (body.prompt is None):
         raise BadRequest("Give either `messages` or `prompt`.", "messages")
-    names = body.models + [body.model] * bool(body.model) or [None]
+    names = [*body.models, body.model] if body.model or body.blend or not body.models else body.models
     if len(names) * len(body.continuations) > MAX_PROMPTS:
         raise LimitExceeded(f"Models times continuations is over the limit of {MAX_PROMPTS}. Send several requests.")
     user = user_of(request)
     models = [await (hub.models.exactly(name, user=user) if name else hub.models.resolve(None, user)) for name in names]
+    if body.blend:  # it goes with `model`, after those of `models`
+        models[-1] = await hub.blends.resolve(body.model, body.blend, user)
     if any(model.is_split for model in models):
         honour_user(request)
 

@@ -2,7 +2,7 @@
 
 import logging
 import re
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from typing import Any
 
 import msgspec
@@ -11,6 +11,7 @@ from litestar import Response
 from adapter_hub.api.http.fields import FieldSorter
 from adapter_hub.api.http.service import Incoming, hub_of
 from adapter_hub.api.http.users import honour_user, user_of
+from adapter_hub.core.adapters import BlendSource
 from adapter_hub.errors import HubError
 from adapter_hub.hub.models import Model
 from adapter_hub.hub.reply import Reply
@@ -20,7 +21,7 @@ from adapter_hub.text.sizes import PromptTooLong
 Json = dict[str, Any]
 Answer = Response[Any]
 DONE = b"data: [DONE]\n\n"
-LLAMA_PATHS = ("/completion", "/tokenize", "/detokenize", "/props", "/apply-template")
+LLAMA_PATHS = ("/completion", "/tokenize", "/detokenize", "/props", "/apply-template", "/lora-adapters")
 _ERROR_TYPES = {401: "authentication_error", 403: "permission_error", 429: "rate_limit_error"}
 _ANTHROPIC_TYPES = _ERROR_TYPES | {404: "not_found_error", 413: "request_too_large", 503: "overloaded_error"}
 
@@ -60,8 +61,8 @@ def sorter_of(request: Incoming) -> FieldSorter:
     return FieldSorter(request.state.headers)
 
 
-async def choose_model(request: Incoming, reference: str | None) -> Model:
-    model = await hub_of(request).models.resolve(reference, user_of(request))
+async def choose_model(request: Incoming, reference: str | None, blend: Mapping[str, float] | None = None) -> Model:
+    model = await hub_of(request).blends.resolve(reference, blend or {}, user_of(request))
     if model.is_split:
         honour_user(request)
     request.state.log["model"] = model.reference
@@ -74,6 +75,9 @@ async def choose_model(request: Incoming, reference: str | None) -> Model:
 def identity(model: Model) -> Json:
     version = model.version
     adapter = version and {"name": version.name, "version": version.version, "digest": version.digest}
+    if model.blend:
+        sources = [BlendSource(one.name, one.version, one.digest, weight) for one, weight in model.blend]
+        adapter = {"name": model.name, "version": None, "digest": model.digest, "blend": msgspec.to_builtins(sources)}
     return {"model": model.name, "adapter": adapter}
 
 
