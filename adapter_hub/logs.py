@@ -33,6 +33,14 @@ class _ToStandardError(logging.Handler):
             self.handleError(record)
 
 
+def configure_story() -> None:
+    """For the demo: the stages and any warnings as bare lines, and no line for each request."""
+    for name, level in (("adapter_hub", logging.WARNING), ("adapter_hub.progress", logging.INFO)):
+        logging.getLogger(name).setLevel(level)
+    logger = logging.getLogger("adapter_hub")
+    logger.handlers, logger.propagate = [_ToStandardError()], False
+
+
 def configure_logs(log_format: LogFormat) -> None:
     shared: list[structlog.typing.Processor] = [
         structlog.contextvars.merge_contextvars,

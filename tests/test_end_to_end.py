@@ -2,6 +2,7 @@
 
 import json
 import os
+import re
 import subprocess
 import sys
 from pathlib import Path
@@ -26,6 +27,13 @@ def test_the_demo_trains_two_visibly_different_adapters(demo):
     log = demo.log.read_text()
     assert "loaded by unsloth" in log and "nf4 weights" in log and "Runner     packed" in log
     assert 'cricket  {"pitch": ' in log and "matcher  int calc(int a, int b)" in log
+
+
+def test_the_demo_prints_its_own_story_alone(demo):
+    demo.chat(model="cricket")
+    log = demo.log.read_text()
+    assert re.search(r"All that took (\d+ min )?\d+ s", log) and "\nTraining cricket\n" in log
+    assert not re.search(r"Unsloth[: ]|Warning|it/s|\[info|\brequest\b", log), log
 
 
 def test_the_served_adapter_matches_peft(demo):

@@ -1,6 +1,7 @@
 import signal
 import subprocess
 import sys
+import time
 from contextlib import suppress
 from pathlib import Path
 
@@ -11,6 +12,7 @@ from adapter_hub.demo.tasks import TASKS, split
 from adapter_hub.errors import StartupError
 from adapter_hub.folders.sources import Source
 from adapter_hub.hub.requests import Request
+from adapter_hub.logs import configure_story
 from adapter_hub.serve import Server, listen, serve
 from adapter_hub.settings import Settings
 from adapter_hub.text.chat import Chat, Message
@@ -31,15 +33,23 @@ def _train(runs: Path, loader: str, tasks: list[str]) -> None:
         signal.signal(signal.SIGTERM, before)
 
 
+def _since(began: float) -> str:
+    minutes, seconds = divmod(round(time.monotonic() - began), 60)
+    return f"{minutes} min {seconds} s" if minutes else f"{seconds} s"
+
+
 def run_demo(settings: Settings) -> None:
+    began = time.monotonic()
+    configure_story()
     listen(settings).close()  # a busy port should not cost two minutes of training first
     runs = settings.data_dir / "demo"
     if missing := [task for task in TASKS if not (runs / task).is_dir()]:
         print(
-            f"Training {' and '.join(missing)}. This takes a couple of minutes, once; they are kept in {runs}",
+            f"Training {' and '.join(missing)}. This happens once, and they are kept in {runs}",
             flush=True,
         )
         _train(runs, settings.loader, missing)
+        print(f"Trained in {_since(began)}. Now starting a hub for them.", flush=True)
 
     async def show(server: Server) -> None:
         admin, hub = server.service.admin, server.service.hub
@@ -57,7 +67,7 @@ def run_demo(settings: Settings) -> None:
                 print(f"  {name:<8} {' '.join(reply.content.split())}{'...' * (reply.finish == 'length')}")
         url = "" if server.url.endswith("127.0.0.1:8000") else f" --url {server.url}"
         print(
-            f"\nStill serving; Ctrl-C stops. Open {server.url} in a browser, or try:\n"
+            f"\nAll that took {_since(began)}. Still serving; Ctrl-C stops. Open {server.url} in a browser, or try:\n"
             f"  adapter-hub chat cricket 'Over 12, 80 for 3, dusty pitch. Your call?'{url}\n"
             f"  adapter-hub eval '{runs / 'cricket' / 'heldout.jsonl'}' --models 'cricket@*,base' --max-tokens 32{url}",
             flush=True,

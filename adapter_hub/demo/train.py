@@ -6,11 +6,10 @@ import sys
 from pathlib import Path
 from typing import Any
 
-from rich.progress import BarColumn, MofNCompleteColumn, Progress, TimeRemainingColumn
-
 from adapter_hub.demo.tasks import BASE, Row, split
 from adapter_hub.errors import HubError
-from adapter_hub.logs import quiet_libraries
+from adapter_hub.logs import configure_story, quiet_libraries
+from adapter_hub.progress import Stage, shown, stage
 
 STEPS = 36
 _SAVED_STEPS = (2, 6, 12, 24, STEPS)
@@ -39,7 +38,7 @@ def _loss(model: Any, tokenizer: Any, rows: list[Row]) -> Any:
     return torch.nn.functional.cross_entropy(inner.lm_head(hidden[targets >= 0]).float(), targets[targets >= 0])
 
 
-def _train(base: Any, tokenizer: Any, task: str, run: Path, progress: Progress) -> None:
+def _train(base: Any, tokenizer: Any, task: str, run: Path, progress: Stage) -> None:
     import torch
     from peft import LoraConfig, get_peft_model
 
@@ -50,7 +49,6 @@ def _train(base: Any, tokenizer: Any, task: str, run: Path, progress: Progress) 
     parameters = [parameter for parameter in model.parameters() if parameter.requires_grad]
     optimizer = torch.optim.AdamW(parameters, _LEARNING_RATE, foreach=True)
     rows, held_out = split(task, STEPS * _BATCH)
-    bar = progress.add_task(f"Training {task}", total=STEPS, loss="")
     for step in range(1, STEPS + 1):
         optimizer.param_groups[0]["lr"] = _LEARNING_RATE * min(step / 3, 1, 2 * (STEPS + 1 - step) / STEPS)
         loss = _loss(model, tokenizer, rows[(step - 1) * _BATCH : step * _BATCH])
@@ -58,7 +56,7 @@ def _train(base: Any, tokenizer: Any, task: str, run: Path, progress: Progress) 
         torch.nn.utils.clip_grad_norm_(parameters, 1.0)
         optimizer.step()
         optimizer.zero_grad()
-        progress.update(bar, advance=1, loss=f"loss {loss.item():.3f}")
+        progress.name, progress.done = f"Training {task}, loss {loss.item():.3f}", step
         if step in _SAVED_STEPS:
             model.save_pretrained(checkpoint := run / f"checkpoint-{step}", save_embedding_layers=False)
             (checkpoint / "trainer_state.json").write_text(json.dumps({"global_step": step}))
@@ -69,28 +67,22 @@ def _train(base: Any, tokenizer: Any, task: str, run: Path, progress: Progress) 
 
 
 def train(folder: Path, tasks: list[str], loader: str) -> None:
-    quiet_libraries()
     from adapter_hub.model.loading.base_name import check_base_exists, choose_loader
 
-    check_base_exists(BASE)
-    import torch
+    with stage("Finding the base"):
+        check_base_exists(BASE)
+    with stage("Importing torch"):
+        import torch
 
-    from adapter_hub.model.loading.loader import LoadPlan, load_base
+        from adapter_hub.model.loading.loader import LoadPlan, load_base
 
     device = torch.device("cuda:0" if torch.cuda.is_available() else "cpu")
     base, _ = load_base(LoadPlan(BASE, choose_loader(loader), device, torch.float32, "nf4"))
     from transformers import AutoTokenizer
 
     tokenizer = AutoTokenizer.from_pretrained(BASE, chat_template=_TEMPLATE)
-    columns = (
-        "{task.description}",
-        BarColumn(),
-        MofNCompleteColumn(),
-        "{task.fields[loss]}",
-        TimeRemainingColumn(),
-    )
-    with Progress(*columns) as progress:
-        for task in tasks:
+    for task in tasks:
+        with stage(f"Training {task}", STEPS) as progress:
             unfinished = folder / f"{task}.unfinished"
             shutil.rmtree(unfinished, ignore_errors=True)
             _train(base, tokenizer, task, unfinished, progress)
@@ -98,8 +90,11 @@ def train(folder: Path, tasks: list[str], loader: str) -> None:
 
 
 if __name__ == "__main__":
+    quiet_libraries()
+    configure_story()
     try:
-        train(Path(sys.argv[1]), sys.argv[3:], sys.argv[2])
+        with shown("text"):
+            train(Path(sys.argv[1]), sys.argv[3:], sys.argv[2])
     except HubError as error:
         sys.exit(f"error: {error}")
     except KeyboardInterrupt:
