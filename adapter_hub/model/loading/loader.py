@@ -157,7 +157,7 @@ def load_base(plan: LoadPlan) -> tuple[Any, str]:
         speed_up_quantization()
     with (
         stage("Quantizing the weights" if quantizes else "Loading the weights") as progress,
-        streamed(progress, unmapped=quantizes_on_cpu or plan.narrow, narrow=plan.narrow),
+        streamed(progress, quantizes_on_cpu, plan.narrow),
     ):
         if plan.loader == "unsloth":
             with as_causal_lm(config):

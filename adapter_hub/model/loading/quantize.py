@@ -1,41 +1,17 @@
 """bitsandbytes' NF4 quantization on a CPU, code for code, without its binary search for each weight."""
 
-from concurrent.futures import ThreadPoolExecutor
+import ctypes as c
+import logging
 from functools import cache
+from pathlib import Path
 
-import numpy as np
 import torch
 from torch import Tensor
 
-_AT_ONCE = 1 << 17  # numbers; fifteen passes over them stay in a core's own cache
+from adapter_hub.model.kernels.native.building import KernelUnavailable, build_library, instruction_set
 
-
-def _quantize_part(values: Tensor, bounds: np.ndarray, codes: np.ndarray, scales: np.ndarray) -> None:
-    """values: [blocks, blocksize]. A code is the number of bounds below its value, and 15 for a NaN."""
-    if values.dtype == torch.bfloat16:  # torch's own conversion would start a team of threads in each of ours
-        scaled = np.left_shift(values.view(torch.uint16).numpy(), 16, dtype=np.uint32).view(np.float32)
-    else:
-        scaled = values.numpy().astype(np.float32)
-    # As integers, magnitudes sort as they do as floats, and numpy finds their maximum sooner.
-    scales[:] = (scaled.view(np.int32) & 0x7FFFFFFF).max(axis=1).view(np.float32)
-    with np.errstate(all="ignore"):
-        scaled *= (np.float32(1) / np.maximum(scales, np.float32(1e-38)))[:, None]
-    levels, below = np.full(scaled.shape, 15, np.uint8), np.empty(scaled.shape, np.bool_)
-    for bound in bounds:
-        levels -= np.less_equal(scaled, bound, out=below).view(np.uint8)
-    pairs = levels.view("<u2")
-    codes[:] = pairs << 4 | pairs >> 8  # the earlier input in the high four bits
-
-
-def quantize_nf4(weight: Tensor, blocksize: int, levels: Tensor) -> tuple[Tensor, Tensor]:
-    """The codes, [numbers / 2, 1], and a scale for each block. `weight` is whole blocks."""
-    blocks, bounds = weight.detach().reshape(-1, blocksize), ((levels[:-1] + levels[1:]) / 2).numpy()
-    codes = torch.empty(len(blocks), blocksize // 2, dtype=torch.uint8)
-    scales = torch.empty(len(blocks), dtype=torch.float32)
-    parts = zip(*(one.split(_AT_ONCE // blocksize) for one in (blocks, codes, scales)), strict=True)
-    with ThreadPoolExecutor(torch.get_num_threads()) as pool:
-        list(pool.map(lambda part: _quantize_part(part[0], bounds, part[1].numpy(), part[2].numpy()), parts))
-    return codes.view(-1, 1), scales
+log = logging.getLogger(__name__)
+_BLOCK = 64
 
 
 def bitsandbytes_own(weight: Tensor, blocksize: int, kind: str, storage: torch.dtype) -> tuple[Tensor, Tensor]:
@@ -49,11 +25,25 @@ def speed_up_quantization() -> None:
     """For the rest of the process. bitsandbytes has no CPU kernel for this, and torch lets anyone give it one."""
     import bitsandbytes as bnb
 
+    try:
+        instruction_set("avx2")
+        kernel = build_library(Path(__file__).with_suffix(".c"), "avx2").hub_quantize
+    except KernelUnavailable as reason:
+        return log.info("Quantizing without the faster CPU kernel: %s.", reason)
+    kernel.argtypes = [c.c_void_p, c.c_int, c.c_long, c.c_void_p, c.c_void_p, c.c_void_p, c.c_int]
     levels = bnb.functional.get_4bit_type("nf4", device="cpu")
+    bounds = (levels[:-1] + levels[1:]) / 2
 
     def quantize(weight: Tensor, blocksize: int, kind: str, storage: torch.dtype) -> tuple[Tensor, Tensor]:
-        if kind != "nf4" or storage != torch.uint8 or weight.numel() % blocksize or not weight.numel():
+        """The codes, [numbers / 2, 1], and a scale for each block."""
+        if (blocksize, kind, storage) != (_BLOCK, "nf4", torch.uint8) or weight.numel() % _BLOCK:
             return bitsandbytes_own(weight, blocksize, kind, storage)
-        return quantize_nf4(weight, blocksize, levels)
+        is_bfloat16, blocks = weight.dtype == torch.bfloat16, weight.numel() // _BLOCK
+        values = (weight if is_bfloat16 else weight.float()).contiguous()
+        codes = values.new_empty(blocks * _BLOCK // 2, 1, dtype=torch.uint8)
+        scales = values.new_empty(blocks, dtype=torch.float32)
+        addresses = (one.data_ptr() for one in (bounds, codes, scales))
+        kernel(values.data_ptr(), is_bfloat16, blocks, *addresses, torch.get_num_threads())
+        return codes, scales
 
     torch.library.register_kernel("bitsandbytes::quantize_4bit", "cpu", quantize)

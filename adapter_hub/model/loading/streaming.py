@@ -1,8 +1,10 @@
 """How transformers reads a checkpoint, for either loader. Its private names that the hub leans on are all here."""
 
+import math
 import threading
 from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager
+from functools import partial
 from typing import Any
 
 import torch
@@ -11,6 +13,7 @@ from torch import Tensor
 from adapter_hub.progress import Stage
 
 _NARROW = (torch.bfloat16, torch.float16)
+_SMALL = 1 << 20  # numbers
 _one_load = threading.Lock()  # the replacements are for the whole process
 
 
@@ -32,26 +35,30 @@ def _replaced(owner: Any, name: str, replacement: Callable[..., Any]) -> Iterato
 
 
 class _Unread:
-    """A slice of everything would be read, and then copied."""
+    """Stands for a tensor's slice, of which transformers takes the whole."""
 
-    def __init__(self, file: Any, name: str) -> None:
-        self._file, self._name, self._slice = file, name, file.get_slice(name)
+    def __init__(self, stored: Any, read: Callable[[], Tensor]) -> None:
+        self._stored, self._read = stored, read
 
     def __getitem__(self, index: Any) -> Tensor:
-        return self._file.get_tensor(self._name) if index is ... else self._slice[index]
+        return self._read() if index is ... else self._stored[index]
 
     def __getattr__(self, name: str) -> Any:
-        return getattr(self._slice, name)
+        return getattr(self._stored, name)
 
 
-class _Unmapped:
-    """A safetensors file. Every page of a map that was read would stay resident until the whole load had ended."""
+class _TensorAtATime:
+    """A safetensors file. In one map of it, every page that was read would stay resident until the load had ended."""
 
-    def __init__(self, safe_open: Callable[..., Any], *arguments: Any, **options: Any) -> None:
+    def __init__(self, quantizes: bool, safe_open: Callable[..., Any], *arguments: Any, **options: Any) -> None:
         self._file = safe_open(*arguments, **options | {"backend": "pread"})
+        self._quantizes, self._open_again = quantizes, partial(safe_open, *arguments, **options)
 
     def get_slice(self, name: str) -> _Unread:
-        return _Unread(self._file, name)
+        stored = self._file.get_slice(name)
+        # A map of its own costs no copy, and goes when the matrix has been quantized.
+        is_passing = self._quantizes and len(stored.get_shape()) == 2 and math.prod(stored.get_shape()) > _SMALL
+        return _Unread(stored, lambda: (self._open_again() if is_passing else self._file).get_tensor(name))
 
     def __enter__(self) -> Any:
         return self._file.__enter__()
@@ -73,14 +80,14 @@ def _read_as_stored(_: Any, pool: Any, stored: Any, device: Any, dtype: Any, **_
 
 
 @contextmanager
-def streamed(progress: Stage, unmapped: bool, narrow: bool) -> Iterator[None]:
-    """With `narrow`, a float32 model's matrices stay in the 16 bits that they were saved in."""
+def streamed(progress: Stage, quantizes: bool, narrow: bool) -> Iterator[None]:
+    """`quantizes` on a CPU. With `narrow`, a float32 model's matrices stay in the 16 bits that they were saved in."""
     from transformers import core_model_loading, modeling_utils
 
     with _one_load, ExitStack() as stack:
         stack.enter_context(_replaced(core_model_loading, "tqdm", lambda _, items, **__: progress.each(items)))
-        if unmapped:
-            stack.enter_context(_replaced(modeling_utils, "safe_open", _Unmapped))
+        if quantizes or narrow:
+            stack.enter_context(_replaced(modeling_utils, "safe_open", partial(_TensorAtATime, quantizes)))
         if narrow:
             stack.enter_context(_replaced(core_model_loading, "spawn_materialize", _read_as_stored))
         yield
