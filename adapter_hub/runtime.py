@@ -61,7 +61,7 @@ def _open_base(backend: Backend, renderer: Renderer, settings: Settings) -> Base
     files = {config.name: config.read_bytes()} if config.is_file() else {}
     try:
         with stage("Loading the tokenizer"):
-            return Base(backend, Formats(info.name, info.end_ids, files, renderer, cache_for(settings)))
+            return Base(backend, Formats(info.name, info.end_ids, files, renderer, cache_for(settings), info.tower))
     except Exception as error:
         raise StartupError(
             f"The tokenizer of {info.name} cannot be loaded ({error}). Save it beside the model."
