@@ -3,7 +3,7 @@ from typing import TYPE_CHECKING, Annotated, Any
 
 import typer
 
-from adapter_hub.cli.options import DEFAULT_URL, AsJson, Key, Url, connect
+from adapter_hub.cli.options import DEFAULT_URL, AsJson, Key, Url, complete_model, connect
 from adapter_hub.cli.output import errors, print_json
 
 if TYPE_CHECKING:
@@ -23,7 +23,7 @@ def _stream_reply(client: "Client", body: dict[str, Any]) -> str:
 
 
 def chat(
-    model: Annotated[str, typer.Argument(help="An adapter, an alias or `base`.")],
+    model: Annotated[str, typer.Argument(help="An adapter, an alias or `base`.", autocompletion=complete_model)],
     message: Annotated[str | None, typer.Argument(help="Leave out to converse, or to read standard input.")] = None,
     system: Annotated[str | None, typer.Option(help="A system prompt.")] = None,
     max_tokens: Annotated[int | None, typer.Option(min=1)] = None,

@@ -14,6 +14,7 @@ from adapter_hub.cli.options import (
     HubOptions,
     Key,
     Url,
+    complete_model,
     open_hub,
     parse_settings,
 )
@@ -88,7 +89,10 @@ def _check_output(file: Path, output: Path) -> None:
 def generate(
     file: Annotated[Path, typer.Argument(exists=True, dir_okay=False, help="As for `eval`, or .txt: a prompt a line.")],
     output: Annotated[Path, typer.Option("--output", "-o", dir_okay=False, help="JSON Lines, a row for each prompt.")],
-    model: Annotated[str | None, typer.Option(help="Default: the one --adapter, or the hub's default.")] = None,
+    model: Annotated[
+        str | None,
+        typer.Option(help="Default: the one --adapter, or the hub's default.", autocompletion=complete_model),
+    ] = None,
     samples: Annotated[int, typer.Option("--samples", "--n", "-n", min=1, help="Replies to each prompt.")] = 1,
     max_tokens: Annotated[int | None, typer.Option(min=1, help="For each reply.")] = None,
     temperature: Annotated[float | None, typer.Option(min=0)] = None,

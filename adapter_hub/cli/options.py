@@ -21,6 +21,19 @@ DEFAULT_URL = "http://127.0.0.1:8000"
 _NO_SERVER = "With no server"
 _TEXT_SETTINGS = ("think", "prefill", "system", "chat_template", "decision_system", "description")
 
+
+def complete_model(ctx: typer.Context, incomplete: str) -> list[str]:
+    """For the shell, which must not be kept waiting or shown an error."""
+    import httpx
+
+    try:
+        client = connect(ctx.params.get("url") or os.environ.get("ADAPTER_HUB_URL", DEFAULT_URL), ctx.params.get("key"))
+        listed = httpx.get(f"{client.url}/v1/models", **client.http_options | {"timeout": 1}).json()["data"]
+        return [model["id"] for model in listed if model["id"].startswith(incomplete)]
+    except (httpx.HTTPError, httpx.InvalidURL, ValueError, KeyError, TypeError):
+        return []
+
+
 Url = Annotated[str, typer.Option(envvar="ADAPTER_HUB_URL", help="The running hub.")]
 Key = Annotated[
     str | None,
@@ -30,7 +43,7 @@ AsJson = Annotated[bool, typer.Option("--json", help="Print JSON instead of text
 DataDir = Annotated[
     Path | None, typer.Option(envvar="ADAPTER_HUB_DATA_DIR", help="Default: the platform's user data folder.")
 ]
-Name = Annotated[str, typer.Argument(help="An adapter, or one version as NAME@2.")]
+Name = Annotated[str, typer.Argument(help="An adapter, or one version as NAME@2.", autocompletion=complete_model)]
 Expect = Annotated[
     list[str] | None,
     typer.Option(

@@ -15,7 +15,7 @@ from adapter_hub.errors import BadRequest
 def add_path(client: Client, source: str, fields: Json) -> Json:
     from adapter_hub.folders.files import WANTED_FILES
     from adapter_hub.folders.inventory import files_to_upload
-    from adapter_hub.folders.search import find_adapters
+    from adapter_hub.folders.search import find_adapters, find_gguf
 
     path = Path(os.path.abspath(os.path.expanduser(source)))
     if not path.exists():
@@ -25,6 +25,8 @@ def add_path(client: Client, source: str, fields: Json) -> Json:
     if client.is_in_process and "origin" not in fields:
         return client.post("/admin/adapters", path=str(path), **fields)
     path = path.parent if path.name in WANTED_FILES else path
+    if gguf := find_gguf(path, fields.get("subfolder", "")):
+        path, fields = gguf, fields | {"subfolder": ""}
     if path.is_file():
         return client.upload({path.name: path}, {"origin": str(path)} | fields)
     subfolder = fields.get("subfolder", "")

@@ -18,6 +18,8 @@ from adapter_hub.sdk.adding import add_model, add_path
 if TYPE_CHECKING:
     from peft import PeftModel
 
+    from adapter_hub.export.download import Exported
+
 
 def _record(answer: Json) -> AdapterRecord:
     return msgspec.convert(answer, AdapterRecord)
@@ -94,10 +96,22 @@ class CatalogMethods(ABC):
         """Delete an adapter with all its versions, or one version as NAME@2."""
         self._client.adapter("DELETE", name)
 
-    def export(self, name: str, folder: str | os.PathLike[str]) -> Path:
-        """Write a folder that PEFT loads. It must be new or empty."""
-        target = Path(folder).expanduser()
-        if target.exists() and (not target.is_dir() or any(target.iterdir())):
-            raise BadRequest(f"{target} is not an empty folder, and was left alone. Name a new one.")
-        self._client.export(name, target)
-        return target
+    def export(
+        self,
+        name: str,
+        destination: str | os.PathLike[str],
+        format: Literal["peft", "gguf", "merged"] | None = None,
+        **merging: Any,
+    ) -> "Exported":
+        """Write a new folder, or a .gguf file. With "merged", `merging` takes `onto`, `base` and `dtype`."""
+        from adapter_hub.export.download import export_adapter, format_of
+
+        target = Path(destination).expanduser()
+        if (kind := format_of(target, format)) == "merged":
+            from adapter_hub.export.merged import export_merged
+
+            self._require_awake()
+            return export_merged(self._client, name, target, **merging)
+        if merging:
+            raise BadRequest(f'{", ".join(merging)}: only format="merged" takes options.')
+        return export_adapter(self._client, name, target, kind)

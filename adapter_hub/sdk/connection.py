@@ -1,10 +1,12 @@
 """The way to a hub of either form: single calls that block, and many at once in order."""
 
 import asyncio
+import dataclasses
+import sys
 from collections import deque
 from collections.abc import Callable, Coroutine, Generator, Iterable
 from concurrent.futures import Future
-from contextlib import ExitStack
+from contextlib import AbstractContextManager, ExitStack
 from functools import cached_property
 from typing import Any, Self, TypeVar
 
@@ -22,6 +24,22 @@ _LOOK_AHEAD = 8  # windows of results that may wait behind one long reply
 _LABELS = {"user", "metadata"}  # they never change an answer
 
 
+def _own_hub(
+    settings: Settings, loop: BackgroundLoop, progress: bool | None
+) -> AbstractContextManager[httpx.AsyncBaseTransport]:
+    """Unsloth patches transformers, PEFT and TRL for good. So the hub neither brings it in, nor lives with it."""
+    meets_unsloth = settings.loader == "unsloth" or "unsloth" in sys.modules
+    if meets_unsloth and not settings.replicas and sys.platform != "win32":
+        from adapter_hub.sdk.child import child_hub
+
+        return child_hub(settings, progress)
+    from adapter_hub.sdk.embedded import embedded_hub
+
+    if settings.loader == "auto" and not settings.replicas:
+        settings = dataclasses.replace(settings, loader="transformers")
+    return embedded_hub(settings, loop, progress)
+
+
 class Connection:
     def __init__(self, client: Client, http: httpx.AsyncClient, loop: BackgroundLoop, resources: ExitStack) -> None:
         self.client, self._http, self._loop, self._resources = client, http, loop, resources
@@ -30,13 +48,11 @@ class Connection:
 
     @classmethod
     def in_process(cls, settings: Settings, progress: bool | None = None) -> Self:
-        from adapter_hub.sdk.embedded import embedded_hub
-
         with ExitStack() as resources:
             resources.callback((loop := BackgroundLoop()).close)
-            transport = resources.enter_context(embedded_hub(settings, loop, progress))
+            transport = resources.enter_context(_own_hub(settings, loop, progress))
             client = Client("http://localhost", transport=BlockingTransport(transport, loop))
-            http = httpx.AsyncClient(transport=transport, trust_env=False)
+            http = httpx.AsyncClient(transport=transport, trust_env=False, timeout=None)
             return cls(client, http, loop, resources.pop_all())
 
     @classmethod

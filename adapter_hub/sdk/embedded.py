@@ -2,7 +2,6 @@
 
 import asyncio
 import gc
-import os
 import sys
 from collections.abc import AsyncIterator, Iterator
 from concurrent.futures import ThreadPoolExecutor, wait
@@ -25,27 +24,13 @@ _REDRAW_SECONDS = 0.25
 
 
 @asynccontextmanager
-async def _application(settings: Settings, open_backends: OpenBackends) -> AsyncIterator[Any]:
+async def application(settings: Settings, open_backends: OpenBackends) -> AsyncIterator[Any]:
     asyncio.get_running_loop().set_default_executor(ThreadPoolExecutor(_HELPER_THREADS))
     async with Runtime(settings, open_backends) as runtime:
         service = Service(settings)
         service.hub, service.admin, service.evaluations = runtime.hub, runtime.admin, runtime.evaluations
         service.ready.set()
         yield create_app(service)
-
-
-@contextmanager
-def _callers_environment() -> Iterator[None]:
-    """Loading switches off Unsloth's compiler, which a trainer in this process must keep."""
-    before = {name: os.environ.get(name) for name in ("UNSLOTH_COMPILE_DISABLE", "UNSLOTH_COMPILE_LOCATION")}
-    try:
-        yield
-    finally:
-        for name, value in before.items():
-            if value is None:
-                os.environ.pop(name, None)
-            else:
-                os.environ[name] = value
 
 
 def _free_device() -> None:
@@ -66,9 +51,9 @@ def embedded_hub(settings: Settings, loop: BackgroundLoop, progress: bool | None
             open_backends = stack.enter_context(open_cluster(settings)).open_backends
         running = AsyncExitStack()
         stack.callback(lambda: loop.submit(running.aclose()).result())
-        starting = loop.submit(running.enter_async_context(_application(settings, open_backends)))
+        starting = loop.submit(running.enter_async_context(application(settings, open_backends)))
         stack.callback(starting.cancel)
-        with _callers_environment(), status_line(progress) as show:
+        with status_line(progress) as show:
             while not wait([starting], _REDRAW_SECONDS).done:
                 show(current_stage())
         yield httpx.ASGITransport(starting.result())

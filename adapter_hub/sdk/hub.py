@@ -9,7 +9,7 @@ from adapter_hub.client import DEFAULT_URL, Client, key_or_default
 from adapter_hub.errors import BadRequest, Conflict
 from adapter_hub.sdk.connection import Connection
 from adapter_hub.sdk.judging import JudgingMethods
-from adapter_hub.sdk.options import settings_from, sharing_the_process
+from adapter_hub.sdk.options import settings_from
 from adapter_hub.sdk.progress import progress_bar
 from adapter_hub.sdk.prompts import Prompt, classification_of, many, replies_to, scores_of
 from adapter_hub.sdk.records import Classification, Reply, Score
@@ -27,7 +27,7 @@ class Hub(JudgingMethods):
 
     def __init__(self, base: str | os.PathLike[str], *, progress: bool | None = None, **options: Any) -> None:
         """`options` are the flags of `adapter-hub serve`. `progress` is by default shown where someone watches."""
-        self._attach(Connection.in_process(sharing_the_process(settings_from(base, options)), progress), progress)
+        self._attach(Connection.in_process(settings_from(base, options), progress), progress)
 
     @classmethod
     def connect(cls, url: str | None = None, key: str | None = None, *, progress: bool | None = None) -> Self:
@@ -90,10 +90,11 @@ class Hub(JudgingMethods):
         model: str | None = None,
         *,
         end_turn: bool = False,
+        **fields: Any,
     ) -> list[list[Score]]:
         """The log-probability of each continuation after each prompt. Give one list for all prompts, or one each."""
         self._require_awake()
-        items, fields = list(many(prompts)), {"model": model, "end_turn": end_turn}
+        items, fields = list(many(prompts)), fields | {"model": model, "end_turn": end_turn}
         options: Sequence[Any] = [continuations] if isinstance(continuations, str) else list(continuations)
         if all(isinstance(one, str) for one in options):
             options = [options] * len(items)

@@ -3,7 +3,6 @@
 import dataclasses
 import difflib
 import os
-import sys
 from collections.abc import Mapping
 from pathlib import Path
 from typing import Any, get_type_hints
@@ -14,9 +13,9 @@ from adapter_hub.core.sizes import parse_size
 from adapter_hub.errors import StartupError
 from adapter_hub.settings import Settings, default_data_dir
 
-_FIELD_OF_FLAG = {"adapter": "adapters"}
+_FIELD_OF_FLAG = {"adapter": "adapters", "alias": "aliases"}
 _FOR_A_PORT = "host port api_key admin_key adapter_root cors_origin allow_host drain_seconds log_format".split()
-_NOT_FLAGS = "bases adapters adapter_roots cors_origins allowed_hosts".split()
+_NOT_FLAGS = "bases adapters aliases adapter_roots cors_origins allowed_hosts".split()
 _LEAST = {"max_seq": 2, "max_queue": 2, "max_batch": 1, "step_tokens": 1, "max_adapters": 1}
 
 
@@ -33,7 +32,9 @@ def _adapters(given: Any) -> list[tuple[str, str]]:
 def _value(flag: str, given: Any, kind: Any) -> Any:
     if flag == "adapter":
         given = _adapters(given)
-    elif flag.endswith("_memory") or flag in ("max_body", "max_upload"):
+    elif flag == "alias" and isinstance(given, str):
+        given = [given]
+    elif flag.endswith(("_memory", "_size")) or flag in ("max_body", "max_upload"):
         given = parse_size(given)
     elif flag == "dtype":
         given = str(given).removeprefix("torch.")
@@ -67,10 +68,3 @@ def settings_from(base: str | os.PathLike[str], options: Mapping[str, Any]) -> S
     if chosen.get("ray_address") and not chosen.get("replicas"):
         raise StartupError("ray_address needs replicas.")
     return Settings((os.fspath(base),), **chosen)
-
-
-def sharing_the_process(settings: Settings) -> Settings:
-    """Importing Unsloth patches transformers, PEFT and TRL for good. That is the caller's choice to make."""
-    if settings.loader != "auto" or settings.replicas or "unsloth" in sys.modules:
-        return settings
-    return dataclasses.replace(settings, loader="transformers")

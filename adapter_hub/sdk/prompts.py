@@ -49,7 +49,11 @@ def prompt_field(prompt: Prompt) -> Json:
 
 
 def version_in(answer: Json) -> str:
-    return "{name}@{version}".format(**answer["adapter"]) if answer["adapter"] else answer["model"]
+    if not (adapter := answer["adapter"]):
+        return answer["model"]
+    if adapter["version"] is None:
+        return " + ".join("{weight:g} * {name}@{version}".format(**source) for source in adapter["blend"])
+    return "{name}@{version}".format(**adapter)
 
 
 def _id_of(spelled: str) -> int:

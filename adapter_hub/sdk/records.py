@@ -14,7 +14,7 @@ class Reply(Struct, kw_only=True):
     reasoning: str = ""
     tool_calls: list[dict[str, Any]] = []  # as OpenAI shapes them
     prompt_token_ids: list[int]
-    model: str  # the version that answered, as NAME@N, or the base
+    model: str  # the version that answered, as NAME@N, or the base, or a sum of versions
     id: str  # of the request, which its replies share
     index: int
 
