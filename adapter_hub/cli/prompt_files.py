@@ -46,12 +46,16 @@ def _row(line: int, record: Any, raw: bool) -> PromptRow:
     if isinstance(given, list) and given and all(type(token) is int for token in given):
         return PromptRow(line, {"prompt": given}, {"extra": {k: v for k, v in record.items() if k != "prompt"}})
     example = read_example(line, record)
-    kept = {"expected": example.expected or None, "extra": example.extra}
+    kept = {
+        "expected": example.expected or None,
+        "expected_tool_calls": example.expected_tool_calls,
+        "extra": example.extra,
+    }
     options = {"tools": example.tools, "chat_template_kwargs": example.chat_template_kwargs}
     request: Json = {name: value for name, value in options.items() if value}
     if "tools" in request:
         request["tools"] = [{"type": "function", "function": tool} for tool in request["tools"]]
-    if not raw:
+    if not raw and not example.raw:
         return PromptRow(line, {"messages": example.messages} | request, kept)
     if request or len(example.messages) > 1:
         raise ValueError("it is a conversation, and --raw continues plain text. Drop --raw")

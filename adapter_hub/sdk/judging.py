@@ -9,6 +9,7 @@ from typing import Any
 from adapter_hub.client import Json
 from adapter_hub.errors import BadRequest
 from adapter_hub.sdk.catalog import CatalogMethods
+from adapter_hub.sdk.evaluation import run_evaluation
 from adapter_hub.sdk.progress import progress_bar
 from adapter_hub.sdk.records import Reply
 
@@ -31,8 +32,6 @@ class JudgingMethods(CatalogMethods):
 
         `fields` are `baseline`, `max_tokens`, `samples`, `temperature` and `seed`. `rows` adds each row's result.
         """
-        from adapter_hub.sdk.evaluation import run_evaluation
-
         self._require_awake()
         source = Path(data).expanduser() if isinstance(data, str | os.PathLike) else [dict(row) for row in data]
         if isinstance(source, Path) and not source.is_file():
