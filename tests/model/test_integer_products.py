@@ -7,10 +7,9 @@ import pytest
 import torch
 
 from adapter_hub.model.ggml import Blocks
-from adapter_hub.model.kernels.native.building import EXTRA_FLAGS
 from adapter_hub.model.kernels.native.packing import PACKED_TYPES, Packed, Packer, look_up, unpack
 from adapter_hub.model.weights import Quantized, dense
-from tests.support.emulation import kernel_for
+from tests.support.emulation import INSTRUCTION_SETS, kernel_for
 from tests.support.engines import needs_kernel
 
 pytestmark = needs_kernel("avx2")
@@ -19,7 +18,7 @@ KINDS = ["NF4", "rounded", *PACKED_TYPES]
 STEPS_AT = {"Q4_K": slice(0, 4), "Q6_K": slice(208, 210)}
 
 
-@pytest.fixture(params=EXTRA_FLAGS)
+@pytest.fixture(params=INSTRUCTION_SETS)
 def kernel(request):
     torch.manual_seed(0)
     return kernel_for(request.param)

@@ -1,7 +1,37 @@
-from adapter_hub.model.kernels.native.kernel import load_kernel
+"""The native kernel for any instruction set: as it is served where this CPU has the set, and otherwise emulated."""
+
+import ctypes
+import os
+import subprocess
+import tempfile
+from functools import cache
+from pathlib import Path
+
+import pytest
+
+from adapter_hub.model.kernels.native import building
+from adapter_hub.model.kernels.native.kernel import KernelUnavailable, instruction_set, load_kernel, with_signatures
+
+# With few rows a VNNI kernel takes the plain instructions, so this covers AVX-512 without VNNI too.
+INSTRUCTION_SETS = ["avx2", "avx2-vnni", "avx512-vnni"]
 
 
-def kernel_for(name):
-    import pytest
+def _runs_here(instructions):
+    try:
+        return instructions == "avx2" or instruction_set(instructions.removesuffix("-vnni")) == instructions
+    except KernelUnavailable:
+        return False
 
-    return load_kernel(name) if name == "avx2" else pytest.skip("no such CPU")
+
+@cache
+def kernel_for(instructions):
+    if _runs_here(instructions):
+        return load_kernel(instructions)
+    if not Path("/usr/include/simde").exists() and not os.environ.get("CI"):
+        pytest.skip(f"emulating {instructions} needs libsimde-dev")
+    flags = [*building.FLAGS, "-Og", "-Wno-psabi", "-include", str(Path(__file__).with_suffix(".h"))]
+    flags += ["-DEMULATE_AVX512"] * instructions.startswith("avx512")
+    with tempfile.TemporaryDirectory() as scratch:
+        library = Path(scratch, "emulated.so")
+        subprocess.run(["cc", *flags, building.FOLDER / "decoder.c", "-o", library, "-lm"], check=True)
+        return with_signatures(ctypes.CDLL(str(library)))

@@ -1,68 +1,52 @@
-/* Rotary positions, the paged KV store and causal attention. Part of decoder.c. */
+/* Causal attention over the paged KV store. Part of decoder.c. */
 
-INLINE char *keys_at(const Step *s, const Chunk *tile, long block, long layer, long kv_head) {
-    const Model *m = s->model;
-    long index = (s->blocks[tile->first_block + block] * m->layer_count + layer) * m->kv_heads + kv_head;
-    return m->kv + index * bytes_of(m->kv_format, 2 * BLOCK, m->head_dim);
-}
+/* Some of a task's rows against one KV head. */
+typedef struct {
+    const char *const *blocks; /* each one's keys, then its values; the last is repeated to fill a panel */
+    long length, size, stride; /* tokens; of a head; of a row of scores */
+    const float *queries;
+    float *scores, *mixed;
+} Attention;
 
-INLINE char *values_at(const Step *s, const Chunk *tile, long block, long layer, long kv_head) {
-    return keys_at(s, tile, block, layer, kv_head) + bytes_of(s->model->kv_format, BLOCK, s->model->head_dim);
-}
-
-/* A sequence's blocks lie far apart, where no hardware prefetcher looks. */
-INLINE void fetch_early(const Model *m, const char *keys_or_values) {
-    for (long line = 0; line < bytes_of(m->kv_format, BLOCK, m->head_dim); line += 64)
-        __builtin_prefetch(keys_or_values + line);
-}
-
-/* rotation[row]: the cosines, then the sines */
-static void tabulate_rotation(Worker *worker, const Step *s) {
-    long half = s->model->head_dim / 2;
-    PHASE(worker, task, s->tile_count)
-        for (long token = 0; token < s->tiles[task].count; token++)
-            for (long i = 0; i < half; i++) {
-                float angle = (s->tiles[task].position + token) * s->model->frequencies[i];
-                float *to = s->rotation + (s->tiles[task].row + token) * 2 * half + i;
-                to[0] = cosf(angle) * s->model->rope_scale;
-                to[half] = sinf(angle) * s->model->rope_scale;
-            }
-}
-
-static void rotate(const Step *s, long row, float *restrict head, const float *norm) {
-    long half = s->model->head_dim / 2;
-    const float *restrict cosine = s->rotation + row * 2 * half, *restrict sine = cosine + half;
-    if (norm) rms_norm(head, head, norm, 2 * half, s->model->epsilon);
-    for (long i = 0; i < half; i++) {
-        float a = head[i], b = head[half + i];
-        head[i] = a * cosine[i] - b * sine[i];
-        head[half + i] = b * cosine[i] + a * sine[i];
+/* scores[rows][length] = queries @ keys */
+INLINE void score_tile(const int rows, const int format, const Attention *a) {
+    const long size = a->size, step = bytes_of(format, 1, BLOCK);
+    for (long first = 0; first < a->length; first += PANEL) {
+        const char *const *blocks = a->blocks + first / BLOCK;
+        const float *query = a->queries;
+        vec sums[TILE_ROWS][PANEL_VECS] = {0};
+        for (long at = 0; at < size * step; at += step, query++) {
+            vec keys[PANEL_VECS];
+            /* The next keys and their values lie far away, where no hardware prefetcher looks. */
+            UNROLL for (int b = 0; b < PANEL / BLOCK; b++) __builtin_prefetch(blocks[PANEL / BLOCK + b] + 2 * at, 0, 2);
+            UNROLL for (int v = 0; v < PANEL_VECS; v++)
+                keys[v] = load_dense(format, blocks[v * LANES / BLOCK] + at, v * LANES % BLOCK);
+            UNROLL for (int r = 0; r < rows; r++)
+                UNROLL for (int v = 0; v < PANEL_VECS; v++) sums[r][v] = fmadd(splat(query[r * size]), keys[v], sums[r][v]);
+        }
+        UNROLL for (int r = 0; r < rows; r++)
+            UNROLL for (int v = 0; v < PANEL_VECS; v++) store(a->scores + r * a->stride + first + v * LANES, sums[r][v]);
     }
 }
 
-static void rotate_and_store(Worker *worker, const Step *s, long layer) {
-    const Model *m = s->model;
-    long size = m->head_dim, group = m->heads / m->kv_heads;
-    PHASE(worker, task, s->tile_count * m->kv_heads) {
-        const Chunk *tile = &s->tiles[task / m->kv_heads];
-        long kv_head = task % m->kv_heads;
-        for (long token = 0; token < tile->count; token++) {
-            long row = tile->row + token, position = tile->position + token, slot = position % BLOCK;
-            for (long head = kv_head * group; head < (kv_head + 1) * group; head++)
-                rotate(s, row, s->outputs[Q] + (row * m->heads + head) * size, m->layers[layer].q_norm);
-            float *key = s->outputs[K] + (row * m->kv_heads + kv_head) * size;
-            const float *value = s->outputs[V] + (row * m->kv_heads + kv_head) * size;
-            rotate(s, row, key, m->layers[layer].k_norm);
-            char *keys = keys_at(s, tile, position / BLOCK, layer, kv_head);
-            char *values = values_at(s, tile, position / BLOCK, layer, kv_head);
-            if (m->kv_format == F32) {
-                for (long i = 0; i < size; i++) ((float *)keys)[i * BLOCK + slot] = key[i];
-                memcpy((float *)values + slot * size, value, size * sizeof(float));
-            } else {
-                for (long i = 0; i < size; i++) ((uint16_t *)keys)[i * BLOCK + slot] = _cvtss_sh(key[i], 0);
-                for (long i = 0; i < size; i += LANES) store_f16((uint16_t *)values + slot * size + i, load(value + i));
-            }
+/* mixed[rows][size] = scores @ values, so many vectors of columns at a time */
+INLINE void mix_tile(const int rows, const int vecs, const int format, const Attention *a) {
+    const long size = a->size, stride = a->stride, step = bytes_of(format, 1, size);
+    for (long column = 0; column < size; column += vecs * LANES) {
+        const float *weight = a->scores;
+        vec sums[TILE_ROWS][4] = {0};
+        for (long first = 0; first < a->length; first += BLOCK) {
+            const char *values = a->blocks[first / BLOCK] + bytes_of(format, 1, BLOCK * size + column);
+            /* Slots past the end hold another sequence's leftovers, which even a zero weight must not touch. */
+            ROLLED for (long left = least(BLOCK, a->length - first); left; left--, values += step, weight++)
+                UNROLL for (int i = 0; i < rows * vecs; i++) {
+                    /* The longer side is the outer loop, so that the shorter one stays in registers. */
+                    int r = rows < vecs ? i % rows : i / vecs, v = rows < vecs ? i / rows : i % vecs;
+                    sums[r][v] = fmadd(splat(weight[r * stride]), load_dense(format, values, v * LANES), sums[r][v]);
+                }
         }
+        UNROLL for (int r = 0; r < rows; r++)
+            UNROLL for (int v = 0; v < vecs; v++) store(a->mixed + r * size + column + v * LANES, sums[r][v]);
     }
 }
 
@@ -80,44 +64,52 @@ static float weigh(float *scores, long visible, long padded, float scale) {
     return sum_lanes(total);
 }
 
+/* `visible` is how many tokens each row sees. */
+INLINE void attend_tile(const int rows, const int format, const Attention *a, const long *visible, float *totals) {
+    const int widest = rows <= TILE_ROWS / 2 ? 4 : PANEL_VECS;
+    score_tile(rows, format, a);
+    ROLLED for (int r = 0; r < rows; r++)
+        totals[r] = weigh(a->scores + r * a->stride, visible[r], ceil_div(a->length, LANES) * LANES, 1 / sqrtf(a->size));
+    if (a->size % (widest * LANES)) mix_tile(rows, BLOCK / LANES, format, a);
+    else mix_tile(rows, widest, format, a);
+}
+
+#define DEFINE_ATTENTION(format, unused, rows) \
+    static void attend_##format##_##rows(const Attention *a, const long *visible, float *totals) { \
+        attend_tile(rows, format, a, visible, totals); \
+    }
+#define LIST_ATTENTION(format, unused, rows) [format][rows] = attend_##format##_##rows,
+EACH_ROW_COUNT(DEFINE_ATTENTION, F32, ) EACH_ROW_COUNT(DEFINE_ATTENTION, F16, )
+static void (*const ATTENTION_TILES[2][TILE_ROWS + 1])(const Attention *, const long *, float *) = {
+    EACH_ROW_COUNT(LIST_ATTENTION, F32, ) EACH_ROW_COUNT(LIST_ATTENTION, F16, )};
+
+/* The floats that each thread needs: queries, mixed values, scores, and the blocks' addresses. */
+INLINE long attention_scratch(const Model *m, long stride) { return TILE_ROWS * (2 * m->head_dim + stride) + stride + PANEL; }
+
 static void attend(Worker *worker, const Step *s, long layer, float *scratch) {
     const Model *m = s->model;
-    long size = m->head_dim, group = m->heads / m->kv_heads, stride = s->score_stride;
-    long width = size % PANEL ? LANES : PANEL, key_width = BLOCK % PANEL ? LANES : PANEL;
+    const long size = m->head_dim, group = m->heads / m->kv_heads, stride = s->score_stride;
+    float *queries = scratch, *mixed = queries + TILE_ROWS * size, *scores = mixed + TILE_ROWS * size;
+    const char **blocks = (const char **)(scores + TILE_ROWS * stride);
     PHASE(worker, task, s->tile_count * m->kv_heads) {
-        const Chunk *tile = &s->tiles[task / m->kv_heads];
-        long kv_head = task % m->kv_heads, rows = tile->count * group;
-        long length = tile->position + tile->count, blocks = ceil_div(length, BLOCK);
-        float *queries = scratch, *mixed = queries + rows * size, *scores = mixed + rows * size, totals[rows];
-        for (long token = 0; token < tile->count; token++)
-            memcpy(queries + token * group * size,
-                   s->outputs[Q] + ((tile->row + token) * m->heads + kv_head * group) * size,
-                   group * size * sizeof(float));
-        memset(mixed, 0, rows * (size + stride) * sizeof(float));
-
-        for (long block = 0; block < blocks; block++) {
-            const char *keys = keys_at(s, tile, block, layer, kv_head);
-            fetch_early(m, keys_at(s, tile, least(block + 1, blocks - 1), layer, kv_head));
-            for (long c = 0; c < BLOCK; c += key_width)
-                multiply_rows((Product){queries, size, keys + bytes_of(m->kv_format, 1, c), BLOCK, size, NULL,
-                                        scores + block * BLOCK + c, stride, keys},
-                              m->kv_format, key_width, rows);
-        }
-        for (long r = 0; r < rows; r++)
-            totals[r] = weigh(scores + r * stride, tile->position + r / group + 1, blocks * BLOCK, 1 / sqrtf(size));
-        for (long block = 0; block < blocks; block++) {
-            const char *values = values_at(s, tile, block, layer, kv_head);
-            fetch_early(m, values_at(s, tile, least(block + 1, blocks - 1), layer, kv_head));
-            /* Slots past the end hold another sequence's leftovers, which even a zero weight must not touch. */
-            long filled = least(BLOCK, length - block * BLOCK);
-            for (long c = 0; c < size; c += width)
-                multiply_rows((Product){scores + block * BLOCK, stride, values + bytes_of(m->kv_format, 1, c), size,
-                                        filled, NULL, mixed + c, size, values},
-                              m->kv_format, width, rows);
-        }
-        for (long r = 0; r < rows; r++) {
-            float *to = s->attended + ((tile->row + r / group) * m->heads + kv_head * group + r % group) * size;
-            for (long i = 0; i < size; i += LANES) store(to + i, load(mixed + r * size + i) / splat(totals[r]));
+        const Chunk *tile = &s->tiles[s->tile_count - 1 - task / m->kv_heads]; /* a prompt's longest first */
+        long kv_head = task % m->kv_heads, last = (tile->position + tile->count - 1) / BLOCK;
+        for (long block = 0; block < last + 2 * PANEL / BLOCK; block++)
+            blocks[block] = keys_at(s, tile, least(block, last), layer, kv_head);
+        for (long first = 0, rows; first < tile->count * group; first += rows) {
+            long visible[TILE_ROWS], places[TILE_ROWS];
+            float totals[TILE_ROWS];
+            rows = tile_height(tile->count * group - first);
+            for (long r = 0; r < rows; r++) {
+                long token = (first + r) / group, head = kv_head * group + (first + r) % group;
+                visible[r] = tile->position + token + 1, places[r] = ((tile->row + token) * m->heads + head) * size;
+                memcpy(queries + r * size, s->outputs[Q] + places[r], size * sizeof(float));
+            }
+            Attention attention = {blocks, visible[rows - 1], size, stride, queries, scores, mixed};
+            ATTENTION_TILES[m->kv_format][rows](&attention, visible, totals);
+            for (long r = 0; r < rows; r++)
+                for (long i = 0; i < size; i += LANES)
+                    store(s->attended + places[r] + i, load(mixed + r * size + i) / splat(totals[r]));
         }
     }
 }

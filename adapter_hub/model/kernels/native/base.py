@@ -63,7 +63,7 @@ class NativeBase:
         if not isinstance(head, Packed):
             table = head if isinstance(head, Tensor) else None
             head = self.packer.pack_head(head, rounds_head(compact, self.integer, tied))
-        self._head = self.matrix(head)
+        self._head, self._sketch = self.matrix(head), head.sketch
         self._exact_head = table if self._head.format == native.I16 else None
 
     def matrix(self, weight: Weight | Packed) -> native.Matrix:
@@ -102,6 +102,18 @@ class NativeBase:
         logits = hidden.new_empty(len(hidden), self._head.outputs)
         if not self.kernel.hub_multiply(
             self._head, hidden.data_ptr(), len(hidden), logits.data_ptr(), torch.get_num_threads()
+        ):
+            raise MemoryError
+        return logits
+
+    def shortlist(self, hidden: Tensor, limit: int | None) -> Tensor:
+        """As `head`, but logits that cannot be a row's largest among the first `limit` may be -inf."""
+        if not self._sketch:
+            return self.head(hidden)
+        hidden, vocab, threads = hidden.contiguous(), self._head.outputs, torch.get_num_threads()
+        logits = hidden.new_empty(len(hidden), vocab)
+        if not self.kernel.hub_shortlist(
+            self._head, self._sketch, hidden.data_ptr(), len(hidden), limit or vocab, logits.data_ptr(), threads
         ):
             raise MemoryError
         return logits

@@ -26,6 +26,7 @@ class NativeDecoder:
     def __init__(self, shape: Architecture, weights: DecoderWeights, base: NativeBase, blocks: int) -> None:
         self._base, pack = base, base.packer
         self.storage, self.head, self.head_weight, self.evict = base.storage, base.head, base.head_weight, base.evict
+        self.shortlist = base.shortlist
         self._layers = (native.Layer * shape.layers)()
         for packed, layer in zip(self._layers, weights.layers, strict=True):
             packed.weights[:] = [base.matrix(weight) for weight in layer.weights]
@@ -65,10 +66,12 @@ class NativeDecoder:
         pass
 
     def forward(self, x: Tensor, batch: Batch) -> Tensor:
+        """Only the rows that are scored or sampled, and each chunk's last, come out as final hidden states."""
         blocks, offsets = batch.block_tables
         chunks, spans = array("q"), self._base.plan(batch.spans)
         for chunk, row, offset in zip(batch.chunks, batch.first_rows, offsets, strict=True):
-            chunks.extend((row, chunk.size, chunk.start, offset))
+            first_wanted = scored.start if (scored := chunk.scored) else chunk.end - 1
+            chunks.extend((row, chunk.size, chunk.start, offset, chunk.start + chunk.size - first_wanted))
         x = x.float().contiguous()
         if not self._base.kernel.hub_forward(
             self._model,

@@ -98,8 +98,8 @@ INLINE int nibble_shift(int k) { return k / 2 * 4 + k % 2 * 16; }
 INLINE void decode_grouped(const int format, const Matrix *m, const char *group, float *out) {
     float code[16];
     if (format == Q4) memcpy(code, m->code, sizeof code); /* a local copy can stay in registers across the stores */
-    for (int eighth = 0; eighth < 8; eighth++)
-        for (int v = 0; v < PANEL_VECS; v++) {
+    ROLLED for (int eighth = 0; eighth < 8; eighth++)
+        ROLLED for (int v = 0; v < PANEL_VECS; v++) {
             float *to = out + eighth * 8 * PANEL + v * LANES;
             if (format == Q4) {
                 vec scale = (vec)word_of(group, 0, v);

@@ -5,7 +5,7 @@
    and every path adds those sums in the same order, so a row's result does not depend on the rest of the batch. */
 
 #define LARGEST_TOTAL 262000 /* of a group's inputs: times LARGEST_WEIGHT, it fits in 31 bits */
-#define FEW_ROWS 3           /* up to here, unpacking in registers beats unpacking into a buffer */
+#define FEW_ROWS 2           /* up to here, unpacking in registers beats unpacking into a buffer */
 
 typedef struct {
     int16_t *values; /* [group][row][GROUP] */
@@ -46,36 +46,7 @@ static void round_row(const Rounded *to, long row, const float *x, long inputs, 
     }
 }
 
-/* sums[rows][PANEL] += x[rows][run] @ w, from the input `first` of a group. `at` is the first row's group. */
-INLINE void multiply_run(const int rows, const int format, const int run, const Levels *levels, const char *group,
-                         int first, const vec *steps, const Rounded *x, long at, float *sums) {
-    ivec totals[TILE_ROWS][PANEL_VECS] = {0};
-    const Pair *inputs = (const Pair *)(x->values + at * GROUP);
-    const float *x_steps = x->steps + at;
-#pragma GCC unroll 2
-    for (int eighth = first / 8; eighth < (first + run) / 8; eighth++) {
-        if (format == I16) {
-            UNROLL for (int pair = 0; pair < 4; pair++) {
-                ivec weights[PANEL_VECS];
-                UNROLL for (int v = 0; v < PANEL_VECS; v++) weights[v] = word_of(group, 1 + 4 * eighth + pair, v);
-                UNROLL for (int r = 0; r < rows; r++) {
-                    ivec input = splat_pair(inputs[r * GROUP / 2 + 4 * eighth + pair]);
-                    UNROLL for (int v = 0; v < PANEL_VECS; v++)
-                        totals[r][v] = add_pair_products(totals[r][v], input, weights[v], rows * PANEL_VECS);
-                }
-            }
-            continue;
-        }
-        UNROLL for (int v = 0; v < PANEL_VECS; v++) {
-            ivec weights[4];
-            unpack_pairs(format, levels, group, eighth, v, weights);
-            UNROLL for (int pair = 0; pair < 4; pair++)
-                UNROLL for (int r = 0; r < rows; r++) {
-                    ivec input = splat_pair(inputs[r * GROUP / 2 + 4 * eighth + pair]);
-                    totals[r][v] = add_pair_products(totals[r][v], input, weights[pair], rows * PANEL_VECS);
-                }
-        }
-    }
+INLINE void add_run(const int rows, ivec totals[][PANEL_VECS], const float *x_steps, const vec *steps, float *sums) {
     UNROLL for (int r = 0; r < rows; r++)
         UNROLL for (int v = 0; v < PANEL_VECS; v++) {
             float *to = sums + r * PANEL + v * LANES;
@@ -83,20 +54,53 @@ INLINE void multiply_run(const int rows, const int format, const int run, const 
         }
 }
 
-/* Some rows against a group that is laid out as I16's. */
-static __attribute__((noinline)) void multiply_unpacked(const char *group, int run, const vec *steps, const Rounded *x,
+/* sums[rows][PANEL] += x[rows][GROUP] @ w[GROUP / 2][PANEL], in runs of so many pairs */
+INLINE void multiply_pairs(const int rows, const Pair *x, const float *x_steps, const ivec *w, long run,
+                           const vec *steps, float *sums) {
+    for (const Pair *end = x + GROUP / 2; x < end; steps += PANEL_VECS) {
+        ivec totals[TILE_ROWS][PANEL_VECS] = {0};
+        const Pair *run_end = x + run;
+        do {
+            UNROLL for (int pair = 0; pair < 4; pair++, x++, w += PANEL_VECS)
+                UNROLL for (int r = 0; r < rows; r++) {
+                    ivec input = splat_pair(x[r * GROUP / 2]);
+                    UNROLL for (int v = 0; v < PANEL_VECS; v++)
+                        totals[r][v] = add_pair_products(totals[r][v], input, w[v], rows * PANEL_VECS);
+                }
+        } while (x < run_end);
+        add_run(rows, totals, x_steps, steps, sums);
+    }
+}
+
+/* Any number of rows against one group. `at` is the first row's place in x. */
+static __attribute__((noinline)) void multiply_unpacked(const ivec *w, long run, const vec *steps, const Rounded *x,
                                                         long at, long rows, float *sums) {
-    while (rows) {
+    const Pair *pairs = (const Pair *)(x->values + at * GROUP);
+    for (const float *x_steps = x->steps + at; rows;) {
         long count = tile_height(rows);
-#define TILE(rows) \
-    case rows: \
-        if (run == GROUP) multiply_run(rows, I16, GROUP, NULL, group, 0, steps, x, at, sums); \
-        else \
-            for (int half = 0; half < 2; half++) \
-                multiply_run(rows, I16, GROUP / 2, NULL, group, half * GROUP / 2, steps + half * PANEL_VECS, x, at, sums); \
-        break;
+#define TILE(rows) case rows: multiply_pairs(rows, pairs, x_steps, w, run / 2, steps, sums); break;
         switch (count) { TILE(1) TILE(2) TILE(3) TILE(4) TILE(5) TILE(6) }
-        at += count, sums += count * PANEL, rows -= count;
+        pairs += count * GROUP / 2, x_steps += count, sums += count * PANEL, rows -= count;
+    }
+}
+
+/* The same for a few rows, straight from the codes. */
+INLINE void multiply_packed(const int rows, const int format, const Levels *levels, const char *group,
+                            const vec *steps, const Rounded *x, long at, float *sums) {
+    const Pair *pairs = (const Pair *)(x->values + at * GROUP);
+    for (int eighth = 0; eighth < 8; steps += PANEL_VECS) {
+        ivec totals[FEW_ROWS][PANEL_VECS] = {0};
+        ROLLED for (int end = eighth + run_of(format) / 8; eighth < end; eighth++, pairs += 4)
+            UNROLL for (int v = 0; v < PANEL_VECS; v++) {
+                ivec weights[4];
+                unpack_pairs(format, levels, group, eighth, v, weights);
+                UNROLL for (int pair = 0; pair < 4; pair++)
+                    UNROLL for (int r = 0; r < rows; r++) {
+                        ivec input = splat_pair(pairs[r * GROUP / 2 + pair]);
+                        totals[r][v] = add_pair_products(totals[r][v], input, weights[pair], rows * PANEL_VECS);
+                    }
+            }
+        add_run(rows, totals, x->steps + at, steps, sums);
     }
 }
 
@@ -105,22 +109,21 @@ INLINE void multiply_groups(const int format, const int few, const Matrix *m, co
                             long rows, float *restrict sums) {
     const long size = bytes_of(format, GROUP, PANEL), run = run_of(format), groups = m->inputs / GROUP;
     const Levels levels = format == Q4 ? levels_of(m->code, splat(LARGEST_WEIGHT)) : (Levels){0};
-    _Alignas(64) ivec unpacked[1 + GROUP / 2][PANEL_VECS];
+    _Alignas(64) ivec unpacked[GROUP / 2][PANEL_VECS];
     for (long group = 0, at = row; group < groups; group++, w += size, at += x.rows) {
         vec steps[2 * PANEL_VECS];
         UNROLL for (long line = 0; line < size; line += 64) __builtin_prefetch(w + AHEAD + line);
         UNROLL for (int i = 0; i < GROUP / run * PANEL_VECS; i++) steps[i] = step_of(format, w, i / PANEL_VECS, i % PANEL_VECS);
-        if (few) {
-            for (int part = 0; part < GROUP / run; part++)
-                multiply_run(few, format, run, &levels, w, part * run, steps + part * PANEL_VECS, &x, at, sums);
-        } else {
-            for (int eighth = 0; format != I16 && eighth < 8; eighth++)
+        if (few) multiply_packed(few, format, &levels, w, steps, &x, at, sums);
+        else if (format == I16) multiply_unpacked((const ivec *)w + PANEL_VECS, run, steps, &x, at, rows, sums);
+        else {
+            ROLLED for (int eighth = 0; eighth < 8; eighth++)
                 UNROLL for (int v = 0; v < PANEL_VECS; v++) {
                     ivec pairs[4];
                     unpack_pairs(format, &levels, w, eighth, v, pairs);
-                    UNROLL for (int pair = 0; pair < 4; pair++) unpacked[1 + 4 * eighth + pair][v] = pairs[pair];
+                    UNROLL for (int pair = 0; pair < 4; pair++) unpacked[4 * eighth + pair][v] = pairs[pair];
                 }
-            multiply_unpacked(format == I16 ? w : (const char *)unpacked, run, steps, &x, at, rows, sums);
+            multiply_unpacked(unpacked[0], run, steps, &x, at, rows, sums);
         }
         for (int i = 0; format == Q4_K && i < 2 * PANEL_VECS; i++) {
             vec floor = -floor_of(w, i / PANEL_VECS, i % PANEL_VECS);
@@ -136,8 +139,7 @@ INLINE void multiply_groups(const int format, const int few, const Matrix *m, co
     static void multiply_##format(const Matrix *m, const char *w, const Rounded *x, long row, long rows, float *sums) { \
         if (rows > FEW_ROWS || format == I16) multiply_groups(format, 0, m, w, *x, row, rows, sums); \
         else if (rows == 1) multiply_groups(format, 1, m, w, *x, row, 1, sums); \
-        else if (rows == 2) multiply_groups(format, 2, m, w, *x, row, 2, sums); \
-        else multiply_groups(format, 3, m, w, *x, row, 3, sums); \
+        else multiply_groups(format, 2, m, w, *x, row, 2, sums); \
     }
 EACH_GROUPED(DEFINE_PRODUCT)
 

@@ -58,6 +58,9 @@ def with_signatures(kernel: c.CDLL) -> c.CDLL:
     kernel.hub_bytes.argtypes, kernel.hub_bytes.restype = [matrix], c.c_long
     kernel.hub_pack_dense.argtypes = kernel.hub_pack_i16.argtypes = [matrix, pointer, c.c_int]
     kernel.hub_pack_blocks.argtypes = [matrix, pointer, c.c_long, c.c_int]
+    kernel.hub_sketch_bytes.argtypes, kernel.hub_sketch_bytes.restype = [matrix], c.c_long
+    kernel.hub_pack_sketch.argtypes = [matrix, pointer, pointer, c.c_int, c.c_int]
+    kernel.hub_shortlist.argtypes = [matrix, pointer, pointer, c.c_long, c.c_long, pointer, c.c_int]
     kernel.hub_look_up.argtypes = [matrix, pointer, c.c_long, pointer]
     kernel.hub_pack_q4.argtypes = [matrix, pointer, pointer]
     kernel.hub_unpack.argtypes = [matrix, pointer]

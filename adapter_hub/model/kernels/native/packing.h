@@ -58,7 +58,7 @@ INLINE uint32_t *column_at(const Matrix *m, long column, long group) {
 
 /* Writes `bits` bits of each code, from the bit `lowest` up. */
 INLINE void put_codes(uint32_t *to, const uint8_t *codes, const int lowest, const int bits) {
-    for (int word = 0; word < 2 * bits; word++, codes += 32 / bits) {
+    ROLLED for (int word = 0; word < 2 * bits; word++, codes += 32 / bits) {
         uint32_t packed = 0;
         UNROLL for (int pair = 0; pair < 16 / bits; pair++) {
             uint32_t both = (codes[2 * pair] | (uint32_t)codes[2 * pair + 1] << 16) >> lowest;

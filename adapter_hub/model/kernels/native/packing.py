@@ -1,10 +1,9 @@
-"""Weights in the kernel's panel layout, which formats.h describes."""
+"""Packs weights for the kernel."""
 
 import ctypes
 import mmap
 from collections.abc import Sequence
 from contextlib import suppress
-from dataclasses import dataclass
 
 import torch
 from torch import Tensor
@@ -12,39 +11,14 @@ from torch import Tensor
 from adapter_hub.model.ggml import Blocks
 from adapter_hub.model.kernels.native import kernel as native
 from adapter_hub.model.kernels.native.kernel import BF16, F16, F32, FORMATS, I16, Q4, Matrix
+from adapter_hub.model.kernels.native.packed import HEADER_BYTES, Header, Packed, look_up, unpack
 from adapter_hub.model.weights import Quantized, Weight
+
+__all__ = ["Packed", "Packer", "is_grouped", "look_up", "pack", "pack_head", "packs", "reserve", "unpack"]
 
 PACKED_TYPES = {name: getattr(native, name) for name in ("Q4_0", "Q5_0", "Q8_0", "Q4_K", "Q6_K")}
 GROUP = 64  # inputs
 _HUGE_PAGE = 2 << 20
-
-
-class _Header(ctypes.Structure):
-    _fields_ = (("code", ctypes.c_float * 16), ("matrix", Matrix), ("spare", ctypes.c_char * 24))
-
-
-_HEADER = ctypes.sizeof(_Header)  # two cache lines
-
-
-@dataclass(frozen=True)
-class Packed:
-    """A matrix as bytes that describe themselves and hold no address, so that a file can keep them.
-
-    They suit only the build of the kernel that packed them.
-    """
-
-    data: Tensor  # uint8: a header, then the panels
-
-    def matrix(self, integer: bool = False) -> Matrix:
-        """Valid while `data` lives. `integer` applies to a quantized matrix."""
-        start = self.data.data_ptr()
-        matrix = Matrix.from_buffer_copy(_Header.from_address(start).matrix)
-        matrix.code, matrix.data, matrix.integer = start, start + _HEADER, integer and matrix.format > BF16
-        return matrix
-
-    @property
-    def shape(self) -> tuple[int, int]:
-        return self.matrix().outputs, self.matrix().inputs
 
 
 def packs(blocks: Blocks) -> bool:
@@ -115,27 +89,31 @@ class Packer:
             self._give_back(start)
         return matrix
 
-    def _empty(self, number_format: int, shape: Sequence[int]) -> Packed:
-        header = _Header(matrix=Matrix(None, None, number_format, shape[1], shape[0], self._panel))
-        size = _HEADER + self._kernel.hub_bytes(header.matrix)
+    def _empty(self, number_format: int, shape: Sequence[int], sketched: bool = False) -> Packed:
+        header = Header(matrix=Matrix(None, None, number_format, shape[1], shape[0], self._panel))
+        size = HEADER_BYTES + self._kernel.hub_bytes(header.matrix)
+        if sketched:
+            header.sketch_offset, size = size, size + self._kernel.hub_sketch_bytes(header.matrix)
         start = self._take(size)
-        ctypes.memmove(start, ctypes.byref(header), _HEADER)
+        ctypes.memmove(start, ctypes.byref(header), HEADER_BYTES)
         return Packed(self._region.narrow(0, start - self._region.data_ptr(), size))
 
     def pack(self, weight: Weight) -> Packed:
         """With no bit lost, but for a GGUF type that is held in 16 bits."""
         if isinstance(weight, Quantized):
             state, packed = weight.expanded_state(torch.float32), self._empty(Q4, weight.shape)
-            _Header.from_address(packed.data.data_ptr()).code[:] = state.code.tolist()
+            Header.from_address(packed.data.data_ptr()).code[:] = state.code.tolist()
             self._kernel.hub_pack_q4(packed.matrix(), weight.codes.data_ptr(), state.absmax.data_ptr())
             return packed
         if isinstance(weight, Blocks) and packs(weight):
             packed, rows = self._empty(PACKED_TYPES[weight.kind], weight.shape), weight.data.contiguous()
             self._kernel.hub_pack_blocks(packed.matrix(), rows.data_ptr(), rows.shape[1], torch.get_num_threads())
             return packed
-        source = _plain(weight.as_floats() if isinstance(weight, Blocks) else weight)
+        return self._pack_floats(_plain(weight.as_floats() if isinstance(weight, Blocks) else weight))
+
+    def _pack_floats(self, source: Tensor, sketched: bool = False) -> Packed:
         for number_format in (F16 if source.dtype == torch.float16 else BF16, F32):
-            packed = self._empty(number_format, source.shape)
+            packed = self._empty(number_format, source.shape, sketched)
             if self._kernel.hub_pack_dense(packed.matrix(), source.data_ptr(), FORMATS[source.dtype]):
                 break
             self._give_back(packed.data.data_ptr())
@@ -143,10 +121,16 @@ class Packer:
 
     def pack_head(self, weight: Weight, rounded: bool) -> Packed:
         """`rounded` takes a dense head to 16-bit integers."""
-        if not (rounded and isinstance(weight, Tensor) and weight.shape[1] % GROUP == 0):
+        if not isinstance(weight, Tensor) or weight.shape[1] % GROUP:
             return self.pack(weight)
-        packed, source = self._empty(I16, weight.shape), _plain(weight)
-        self._kernel.hub_pack_i16(packed.matrix(), source.data_ptr(), FORMATS[source.dtype])
+        source = _plain(weight)
+        arguments = source.data_ptr(), FORMATS[source.dtype]
+        if rounded:
+            packed = self._empty(I16, source.shape, sketched=True)
+            self._kernel.hub_pack_i16(packed.matrix(), *arguments)
+        else:
+            packed = self._pack_floats(source, sketched=True)
+        self._kernel.hub_pack_sketch(packed.matrix(), packed.sketch, *arguments, torch.get_num_threads())
         return packed
 
     def matrix(self, weight: Weight | Packed, integer: bool = False) -> Matrix:
@@ -164,20 +148,3 @@ def pack(instructions: str, weight: Weight) -> Packed:
 
 def pack_head(instructions: str, weight: Weight, rounded: bool) -> Packed:
     return Packer(native.load_kernel(instructions), 0).pack_head(weight, rounded)
-
-
-def unpack(kernel: ctypes.CDLL, matrix: Matrix) -> Tensor:
-    """[outputs, inputs] in float32."""
-    panels = torch.empty(-(-matrix.outputs // matrix.width), matrix.inputs, matrix.width, dtype=torch.float32)
-    kernel.hub_unpack(matrix, panels.data_ptr())
-    return panels.transpose(1, 2).flatten(0, 1)[: matrix.outputs]
-
-
-def look_up(kernel: ctypes.CDLL, matrix: Matrix, ids: Tensor) -> Tensor:
-    """[ids, inputs] in float32."""
-    places = ids.long().contiguous().numpy()
-    if len(places) and not 0 <= places.min() <= places.max() < matrix.outputs:
-        raise IndexError(f"The table has {matrix.outputs} rows.")
-    rows = torch.empty(len(places), matrix.inputs, dtype=torch.float32)
-    kernel.hub_look_up(matrix, places.ctypes.data, len(places), rows.data_ptr())
-    return rows

@@ -3,17 +3,11 @@
 typedef int16_t hvec __attribute__((vector_size(LANES * 4), aligned(4), may_alias));
 typedef int32_t Pair __attribute__((may_alias));
 
-/* Without it GCC regroups a run of integer sums, and runs out of registers. */
-#ifndef SETTLE
-#define SETTLE(total) __asm__ volatile("" : "+v"(total))
-#endif
-
 #ifdef __AVX512F__
 typedef struct { ivec twice; } Levels; /* twice over, so that a look-up may ignore an index's fifth bit */
 
 INLINE ivec splat_pair(Pair pair) { return (ivec)_mm512_set1_epi32(pair); }
 INLINE ivec nearest(vec v) { return (ivec)_mm512_cvtps_epi32(v); }
-INLINE ivec pair_products(ivec a, ivec b) { return (ivec)_mm512_madd_epi16((__m512i)a, (__m512i)b); }
 INLINE ivec narrowed(ivec first, ivec second) {
     __m512i low = _mm512_castsi256_si512(_mm512_cvtsepi32_epi16((__m512i)first));
     return (ivec)_mm512_inserti64x4(low, _mm512_cvtsepi32_epi16((__m512i)second), 1);
@@ -32,7 +26,6 @@ typedef struct { __m256i low, high; } Levels; /* each level's two bytes */
 
 INLINE ivec splat_pair(Pair pair) { return (ivec)_mm256_set1_epi32(pair); }
 INLINE ivec nearest(vec v) { return (ivec)_mm256_cvtps_epi32(v); }
-INLINE ivec pair_products(ivec a, ivec b) { return (ivec)_mm256_madd_epi16((__m256i)a, (__m256i)b); }
 INLINE ivec narrowed(ivec first, ivec second) {
     return (ivec)_mm256_permute4x64_epi64(_mm256_packs_epi32((__m256i)first, (__m256i)second), 0xd8);
 }
@@ -54,18 +47,38 @@ INLINE void look_up_pairs(const Levels *levels, ivec bits, ivec *pairs) {
 }
 #endif
 
+/* total += multiply(a, b), in assembly: given intrinsics, GCC regroups these sums and runs out of registers. */
+#ifndef ACCUMULATE
+#define ACCUMULATE(multiply, add, total, a, b) \
+    do { \
+        ivec product; \
+        __asm__ volatile(#multiply " %3, %2, %1; " #add " %1, %0, %0" : "+v"(total), "=v"(product) : "v"(a), "v"(b)); \
+    } while (0)
+#ifdef __AVX512F__
+#define ACCUMULATE_VNNI(fused, total, a, b) __asm__ volatile(#fused " %2, %1, %0" : "+v"(total) : "v"(a), "v"(b))
+#else
+#define ACCUMULATE_VNNI(fused, total, a, b) __asm__ volatile("%{vex%} " #fused " %2, %1, %0" : "+x"(total) : "x"(a), "x"(b))
+#endif
+#endif
+
+#if defined(__AVX512VNNI__) || defined(__AVXVNNI__)
+#define HAS_VNNI
+#endif
+
 /* VNNI multiplies and adds in one instruction, but then each sum waits five cycles for the one before it.
    That pays only with enough `totals` under way. The result is the same. */
 INLINE ivec add_pair_products(ivec total, ivec a, ivec b, const int totals) {
-#if defined(__AVX512VNNI__)
-    if (totals >= 8) total = (ivec)_mm512_dpwssd_epi32((__m512i)total, (__m512i)a, (__m512i)b);
-    else
-#elif defined(__AVXVNNI__)
-    if (totals >= 8) total = (ivec)_mm256_dpwssd_avx_epi32((__m256i)total, (__m256i)a, (__m256i)b);
+#ifdef HAS_VNNI
+    if (totals >= 8) ACCUMULATE_VNNI(vpdpwssd, total, a, b);
     else
 #endif
-        total += pair_products(a, b);
-    SETTLE(total);
+        ACCUMULATE(vpmaddwd, vpaddd, total, a, b);
+    return total;
+}
+
+/* For each 16 bits, total += two of the unsigned bytes of `codes` times two of the signed `bytes` */
+INLINE ivec add_byte_products(ivec total, ivec codes, ivec bytes) {
+    ACCUMULATE(vpmaddubsw, vpaddw, total, codes, bytes);
     return total;
 }
 

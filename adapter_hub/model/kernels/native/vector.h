@@ -11,7 +11,10 @@
 #endif
 
 #define INLINE static inline __attribute__((always_inline))
+#ifndef UNROLL
 #define UNROLL _Pragma("GCC unroll 16")
+#endif
+#define ROLLED _Pragma("GCC unroll 1")
 
 typedef float vec __attribute__((vector_size(LANES * 4), aligned(4), may_alias));
 typedef int32_t ivec __attribute__((vector_size(LANES * 4), aligned(4), may_alias));
@@ -21,6 +24,7 @@ INLINE vec splat(float x) { return _mm512_set1_ps(x); }
 INLINE vec fmadd(vec a, vec b, vec c) { return _mm512_fmadd_ps(a, b, c); }
 INLINE vec larger(vec a, vec b) { return _mm512_max_ps(a, b); } /* b where either is NaN */
 INLINE vec smaller(vec a, vec b) { return _mm512_min_ps(a, b); }
+INLINE vec square_root(vec v) { return _mm512_sqrt_ps(v); }
 INLINE vec load_f16(const void *p) { return _mm512_cvtph_ps(_mm256_loadu_si256(p)); }
 INLINE vec load_bf16(const void *p) {
     return (vec)_mm512_slli_epi32(_mm512_cvtepu16_epi32(_mm256_loadu_si256(p)), 16);
@@ -41,6 +45,7 @@ INLINE vec splat(float x) { return _mm256_set1_ps(x); }
 INLINE vec fmadd(vec a, vec b, vec c) { return _mm256_fmadd_ps(a, b, c); }
 INLINE vec larger(vec a, vec b) { return _mm256_max_ps(a, b); }
 INLINE vec smaller(vec a, vec b) { return _mm256_min_ps(a, b); }
+INLINE vec square_root(vec v) { return _mm256_sqrt_ps(v); }
 INLINE vec load_f16(const void *p) { return _mm256_cvtph_ps(_mm_loadu_si128(p)); }
 INLINE vec load_bf16(const void *p) {
     return (vec)_mm256_slli_epi32(_mm256_cvtepu16_epi32(_mm_loadu_si128(p)), 16);

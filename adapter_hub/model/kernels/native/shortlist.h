@@ -1,0 +1,176 @@
+/* The head for rows that need only their largest logit, as greedy decoding does. Part of decoder.c.
+
+   A sketch of the head in 4 bits gives each logit an upper bound, and the head itself is read only for the panels
+   that may hold the largest. Those get the very bits that the whole product gives, and the others -inf.
+
+   The sketch is dithered, which makes a weight's rounding error uniform and independent whatever the weights are.
+   So a logit exceeds a bound of six standard deviations with a probability under exp(-18), and usually 1e-9. */
+
+#define DEVIATIONS 6
+
+/* For each input: the tokens' mean and spread, which the codes leave out, and the code that means zero. Then
+   panels of [PANEL] steps, [PANEL] lengths, and [inputs / 8][PANEL] words whose bytes hold the inputs i and i + 4. */
+typedef struct { float *means, *spreads, *zeros; ivec *panels; } Sketch;
+
+INLINE Sketch sketch_in(float *memory, long inputs) {
+    return (Sketch){memory, memory + inputs, memory + 2 * inputs, (ivec *)(memory + 3 * inputs)};
+}
+
+INLINE ivec *sketch_panel(Sketch sketch, long inputs, long panel) {
+    return sketch.panels + panel * (2 + inputs / 8) * PANEL_VECS;
+}
+
+long hub_sketch_bytes(const Matrix *m) { return 4 * (3 * m->inputs + panels_in(m) * (2 + m->inputs / 8) * PANEL); }
+
+static void sketch_column(Sketch sketch, long inputs, long column, const char *weights, int format) {
+    float scaled[inputs];
+    vec most = splat(0), squares = splat(0);
+    for (long i = 0; i < inputs; i += LANES) {
+        vec own = (load_dense(format, weights, i) - load(sketch.means + i)) / load(sketch.spreads + i);
+        store(scaled + i, own), most = larger(most, magnitude(own)), squares = fmadd(own, own, squares);
+    }
+    float step = max_lanes(most) / 7 + 1e-30f, length = sqrtf(sum_lanes(squares));
+    uint32_t *to = (uint32_t *)sketch_panel(sketch, inputs, column / PANEL) + column % PANEL;
+    memcpy(to, &step, 4), memcpy(to + PANEL, &length, 4);
+    for (long i = 0; i < inputs; i += LANES) {
+        ivec codes = nearest(smaller(splat(15), fmadd(load(scaled + i), splat(1 / step), load(sketch.zeros + i))));
+        UNROLL for (int word = 0; word < LANES / 8; word++) {
+            uint32_t bits = 0;
+            UNROLL for (int k = 0; k < 8; k++) bits |= (uint32_t)(codes[8 * word + k] & 15) << (k % 4 * 8 + k / 4 * 4);
+            to[(2 + i / 8 + word) * PANEL] = bits;
+        }
+    }
+}
+
+/* source: [outputs][inputs] in `format`. Any means and spreads are right, so a sample of the tokens gives them. */
+void hub_pack_sketch(const Matrix *m, float *memory, const char *source, int format, int threads) {
+    const long inputs = m->inputs, every = ceil_div(m->outputs, 4096), count = ceil_div(m->outputs, every);
+    Sketch sketch = sketch_in(memory, inputs);
+    for (long i = 0; i < inputs; i += LANES) {
+        vec sum = splat(0), squares = splat(0);
+        for (long column = 0; column < m->outputs; column += every) {
+            vec own = load_dense(format, source, column * inputs + i);
+            sum += own, squares = fmadd(own, own, squares);
+        }
+        vec mean = sum / splat(count), power = squares / splat(count);
+        store(sketch.means + i, mean);
+        for (int c = 0; c < LANES; c++) sketch.spreads[i + c] = sqrtf(power[c] * 1.001f - mean[c] * mean[c]) + 1e-6f;
+    }
+    unsigned short seed[3] = {1, 2, 3};
+    for (long i = 0; i < inputs; i++) sketch.zeros[i] = 7 + erand48(seed);
+#pragma omp parallel for num_threads(threads)
+    for (long column = 0; column < panels_in(m) * PANEL; column++)
+        sketch_column(sketch, inputs, column, source + bytes_of(format, least(column, m->outputs - 1), inputs), format);
+}
+
+/* A row of x in 8 bits, and the terms of its bounds. */
+typedef struct { float step, at_zero, at_mean, per_step, per_length; } Coarse;
+
+static Coarse coarsen(Sketch sketch, const float *x, long inputs, int8_t *bytes) {
+    vec most = splat(0), squares = splat(0), at_mean = splat(0), at_zero = splat(0), sizes = splat(0);
+    for (long i = 0; i < inputs; i += LANES) {
+        vec own = load(x + i) * load(sketch.spreads + i), shared = load(x + i) * load(sketch.means + i);
+        most = larger(most, magnitude(own)), at_mean += shared, sizes += magnitude(shared);
+    }
+    float step = max_lanes(most) / 127 + 1e-30f, margin = DEVIATIONS / sqrtf(12) * step;
+    for (long i = 0; i < inputs; i += LANES) {
+        ivec own = nearest(load(x + i) * load(sketch.spreads + i) * splat(1 / step));
+        for (int c = 0; c < LANES; c++) bytes[i + c] = own[c];
+        at_zero = fmadd(as_floats(own), load(sketch.zeros + i), at_zero);
+        squares = fmadd(as_floats(own), as_floats(own), squares);
+    }
+    float slack = sum_lanes(sizes) / 1024; /* for the head's own rounding, where the mean is most of a logit */
+    return (Coarse){step, sum_lanes(at_zero), sum_lanes(at_mean) + slack, margin * sqrtf(sum_lanes(squares)), margin};
+}
+
+/* bounds[rows] = the most that a logit of one panel can be */
+INLINE void bound_tile(const int rows, const ivec *panel, const Pair *x, const Coarse *terms, long inputs, float *bounds) {
+    ivec sums[TILE_ROWS][PANEL_VECS] = {0};
+    const ivec *words = panel + 2 * PANEL_VECS;
+    for (long first = 0; first < inputs; first += 32) { /* as many as cannot overflow 16 bits */
+        ivec totals[TILE_ROWS][PANEL_VECS] = {0};
+        ROLLED for (int word = 0; word < 4; word++, words += PANEL_VECS, x += 2) {
+            UNROLL for (int line = 0; line < PANEL * 4; line += 64) __builtin_prefetch((char *)words + AHEAD + line);
+            UNROLL for (int half = 0; half < 2; half++)
+                UNROLL for (int r = 0; r < rows; r++)
+                    UNROLL for (int v = 0; v < PANEL_VECS; v++) {
+                        ivec codes = words[v] >> 4 * half & 0x0f0f0f0f;
+                        totals[r][v] = add_byte_products(totals[r][v], codes, splat_pair(x[r * inputs / 4 + half]));
+                    }
+        }
+        UNROLL for (int r = 0; r < rows; r++)
+            UNROLL for (int v = 0; v < PANEL_VECS; v++) sums[r][v] = add_pair_products(sums[r][v], totals[r][v], splat_pair(0x10001), 0);
+    }
+    ROLLED for (int r = 0; r < rows; r++) {
+        vec most = splat(-INFINITY);
+        for (int v = 0; v < PANEL_VECS; v++) {
+            vec step = (vec)panel[v], a = step * terms[r].per_step, b = (vec)panel[PANEL_VECS + v] * terms[r].per_length;
+            vec estimate = (as_floats(sums[r][v]) - terms[r].at_zero) * step * terms[r].step;
+            most = larger(most, estimate + square_root(a * a + b * b));
+        }
+        bounds[r] = max_lanes(most) + terms[r].at_mean;
+    }
+}
+
+/* What a row's largest logit is sure to reach: the largest in its most promising panel. */
+static float sure_logit(const Matrix *m, const float *x, Rounded rounded, long row, const float *bounds, long panels) {
+    _Alignas(64) float sums[PANEL];
+    float promise = -INFINITY, logit = -INFINITY;
+    long best = 0;
+    for (long panel = 0; panel < panels; panel++)
+        if (bounds[panel * rounded.rows + row] > promise) best = panel, promise = bounds[panel * rounded.rows + row];
+    multiply_base(m, best, x, rounded, row, 1, sums);
+    for (long c = 0; panels && c < PANEL; c++) logit = fmaxf(logit, sums[c]);
+    return logit;
+}
+
+/* Neighbouring rows that need the panel share a pass over it. */
+static void fill_panel(const Matrix *m, long panel, const float *x, Rounded rounded, const float *bounds,
+                       const float *floors, int always, float *y) {
+    _Alignas(64) float sums[TASK_ROWS * PANEL];
+    for (long row = 0, end; row < rounded.rows; row = end) {
+        for (end = row; end < least(rounded.rows, row + TASK_ROWS) && (always || !(bounds[end] < floors[end]));) end++;
+        if (end > row) {
+            multiply_base(m, panel, x, rounded, row, end - row, sums);
+            store_panel(m, panel, sums, end - row, y + row * m->outputs);
+        } else {
+            for (long c = 0; c < PANEL; c += LANES) store(y + row * m->outputs + panel * PANEL + c, splat(-INFINITY));
+            end++;
+        }
+    }
+}
+
+/* As hub_multiply, but sure to give only each row's largest logit among the first `eligible`.
+   Returns 0 when out of memory. */
+int hub_shortlist(const Matrix *m, float *sketch_memory, const float *x, long rows, long eligible, float *y,
+                  int threads) {
+    const long inputs = m->inputs, panels = panels_in(m), whole = least(eligible, m->outputs) / PANEL;
+    const Sketch sketch = sketch_in(sketch_memory, inputs);
+    float *bounds = malloc(rows * (panels + inputs / 4 + rounded_floats(inputs)) * sizeof(float)), floors[rows];
+    if (!bounds) return 0;
+    Pair *bytes = (Pair *)(bounds + rows * panels);
+    Rounded rounded = rounded_in(bounds + rows * (panels + inputs / 4), rows, inputs);
+    Coarse terms[rows];
+    for (long row = 0; row < rows; row++) {
+        terms[row] = coarsen(sketch, x + row * inputs, inputs, (int8_t *)bytes + row * inputs);
+        if (m->integer) round_row(&rounded, row, x + row * inputs, inputs, 0);
+    }
+    Team team = {0};
+#pragma omp parallel num_threads(threads)
+    {
+        Worker *worker = &(Worker){.team = &team, .threads = threads};
+        PHASE(worker, panel, panels)
+            for (long row = 0, count; row < rows; row += count) {
+#define BOUND(count) \
+    case count: \
+        bound_tile(count, sketch_panel(sketch, inputs, panel), bytes + row * inputs / 4, terms + row, inputs, \
+                   bounds + panel * rows + row); \
+        break;
+                switch (count = tile_height(rows - row)) { BOUND(1) BOUND(2) BOUND(3) BOUND(4) BOUND(5) BOUND(6) }
+            }
+        PHASE(worker, row, rows) floors[row] = sure_logit(m, x, rounded, row, bounds, whole);
+        PHASE(worker, panel, panels) fill_panel(m, panel, x, rounded, bounds + panel * rows, floors, panel >= whole, y);
+    }
+    free(bounds);
+    return 1;
+}

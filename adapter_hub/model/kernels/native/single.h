@@ -1,0 +1,58 @@
+/* One product as a call of its own: the head's, or a module's for the generic runner. Part of decoder.c. */
+
+static void store_panel(const Matrix *m, long panel, const float *sums, long rows, float *y) {
+    long columns = least(PANEL, m->outputs - panel * PANEL);
+    for (long r = 0; r < rows; r++) {
+        float *to = y + r * m->outputs + panel * PANEL;
+        if (columns == PANEL) memcpy(to, sums + r * PANEL, PANEL * sizeof(float)); /* a few stores, and no call */
+        else memcpy(to, sums + r * PANEL, columns * sizeof(float));
+    }
+}
+
+/* y[rows][outputs] = x[rows][inputs] @ m. Returns 0 when out of memory. */
+int hub_multiply(const Matrix *m, const float *x, long rows, float *y, int threads) {
+    long panels = panels_in(m);
+    float *memory = malloc(rows * rounded_floats(m->inputs) * sizeof(float));
+    if (!memory) return 0;
+    Rounded rounded = rounded_in(memory, rows, m->inputs);
+    for (long row = 0; m->integer && row < rows; row++)
+        round_row(&rounded, row, x + row * m->inputs, m->inputs, m->format == Q4_K);
+#pragma omp parallel for num_threads(threads) schedule(guided, 8)
+    for (long task = 0; task < panels * ceil_div(rows, TASK_ROWS); task++) {
+        _Alignas(64) float sums[TASK_ROWS * PANEL];
+        long panel = task % panels, row = task / panels * TASK_ROWS, count = least(TASK_ROWS, rows - row);
+        multiply_base(m, panel, x, rounded, row, count, sums);
+        store_panel(m, panel, sums, count, y + row * m->outputs);
+    }
+    free(memory);
+    return 1;
+}
+
+/* y = one projection of x, with each span's adapter. The weight and the bias are the first of `layer`, and
+   `module` is the projection's place in the adapters' tables. Returns 0 when out of memory. */
+int hub_project(const Layer *layer, long module, const float *x, long rows, float *y, const Span *spans,
+                long span_count, int threads) {
+    const Matrix *m = layer->weights;
+    Span own[span_count + 1];
+    for (long i = 0; i < span_count; i++) own[i] = spans[i], own[i].loras += module;
+    Step s = {.model = &(Model){.layers = layer}, .spans = own, .span_count = span_count, .rows = rows};
+    s.rank = padded_rank(spans, span_count);
+    long shrunk = ceil_div(rows * s.rank, 16) * 16, panels = panels_in(m);
+    s.shrunk = aligned_alloc(64, ceil_div(shrunk + rows * rounded_floats(m->inputs), 16) * 64);
+    if (!s.shrunk) return 0;
+    s.rounded = s.shrunk + shrunk;
+    Team team = {0};
+#pragma omp parallel num_threads(threads)
+    {
+        Worker *worker = &(Worker){.team = &team, .threads = threads};
+        _Alignas(64) float sums[TASK_ROWS * PANEL];
+        prepare_input(worker, &s, 0, Q, 1, x);
+        PHASE(worker, task, panels * ceil_div(rows, TASK_ROWS)) {
+            long panel = task % panels, row = task / panels * TASK_ROWS, count = least(TASK_ROWS, rows - row);
+            project_panel(&s, 0, Q, x, panel, row, count, sums);
+            store_panel(m, panel, sums, count, y + row * m->outputs);
+        }
+    }
+    free(s.shrunk);
+    return 1;
+}
