@@ -7,7 +7,10 @@ from sqlite3 import IntegrityError, Row
 from adapter_hub.catalog.database import Database
 from adapter_hub.errors import BadRequest, NotFound
 
-_RUNS = "SELECT *, (SELECT count(*) FROM eval_results WHERE run = id) AS done FROM eval_runs"
+_RUNS = """
+    SELECT *, (SELECT count(*) FROM eval_results WHERE run = id) AS done,
+    (SELECT count(*) FROM eval_scores WHERE run = id) AS scored FROM eval_runs
+"""
 _IS_RUNNING = "SELECT 1 FROM eval_runs WHERE id = ? AND status = 'running'"
 
 

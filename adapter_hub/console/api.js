@@ -123,17 +123,20 @@ export async function* events(path, body, signal) {
   }
 }
 
-export async function download(path, filename) {
+/** With `ifEmpty`, an empty file is not saved, and that is the error. Returns the reply's headers. */
+export async function download(path, filename, ifEmpty) {
   const response = await send("GET", path);
   const blob = await response.blob().catch(() => {
     throw new ApiError(0, "The download was cut off, and nothing was saved. Try again.");
   });
+  if (ifEmpty && !blob.size) throw new Error(ifEmpty);
   const href = URL.createObjectURL(blob);
   Object.assign(document.createElement("a"), {
     href,
     download: filename.replace(/[/:]/g, "-"),
   }).click();
   setTimeout(() => URL.revokeObjectURL(href), 10000);
+  return response.headers;
 }
 
 /** The adapters that this hub can serve. */

@@ -1,5 +1,5 @@
 import { addAdapter } from "./add.js";
-import { aliases } from "./aliases.js";
+import { aliases, sharesOf } from "./aliases.js";
 import { adapterPath, change, download, get } from "./api.js";
 import { action, dialog, notify, refresh } from "./controls.js";
 import {
@@ -78,7 +78,7 @@ function versionRow(adapter, entry) {
     h(
       ".row",
       state({ base: entry.base, resident }),
-      names.map((alias) => badge(alias)),
+      [...names, ...sharesOf(adapter, version)].map((alias) => badge(alias)),
     ),
   ];
 }
@@ -187,7 +187,7 @@ export async function catalog({ item, status }) {
     const advice = h("p", "Add one by its path, drop its folder or zip on this page, or run:");
     return [title, empty("No adapters yet", advice, h("pre", "adapter-hub add NAME FOLDER"))];
   }
-  const [chosen, { aliases: targets }] = await Promise.all([
+  const [chosen, targets] = await Promise.all([
     get(adapterPath(item || adapters[0].name, `?limit=${versionsShown}`)),
     get("admin/aliases"),
   ]);

@@ -36,9 +36,11 @@ export function lineChart({
 }) {
   const points = series.flatMap((one) => one.points);
   const xs = ticks(...(xRange ?? [0, Math.max(1, ...points.map((point) => point.x))]), 1);
-  const ys = ticks(0, Math.max(top, ...[...points, ...levels].map((point) => point.y)));
+  const heights = [0, top, ...[...points, ...levels].map((point) => point.y)];
+  const ys = ticks(Math.min(...heights), Math.max(...heights));
   const x = (value) => LEFT + ((value - xs[0]) / (xs.at(-1) - xs[0])) * (WIDTH - LEFT - RIGHT);
-  const y = (value) => HEIGHT - BOTTOM - (value / ys.at(-1)) * (HEIGHT - TOP - BOTTOM);
+  const y = (value) =>
+    HEIGHT - BOTTOM - ((value - ys[0]) / (ys.at(-1) - ys[0])) * (HEIGHT - TOP - BOTTOM);
   const across = (value, kind) =>
     svg("line", { class: kind, x1: LEFT, x2: WIDTH - RIGHT, y1: y(value), y2: y(value) });
   const text = (left, down, anchor, words) =>

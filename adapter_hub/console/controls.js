@@ -114,7 +114,7 @@ export function numberField(
   label,
   { name, value, min, max = Infinity, whole = false, placeholder },
 ) {
-  const inputMode = whole ? "numeric" : "decimal";
+  const inputMode = min < 0 ? "text" : whole ? "numeric" : "decimal"; // a keypad may have no minus
   const input = h("input", {
     name,
     value: value ?? "",
@@ -125,7 +125,9 @@ export function numberField(
   input.readNumber = () => {
     const text = input.value.trim();
     if (!text && placeholder) return null;
-    const isNumber = (whole ? /^\d{1,9}$/ : /^(\d+[.,]?|\d*[.,]\d+)(e-?\d+)?$/).test(text);
+    const isNumber = (whole ? /^\d{1,9}$/ : /^(\d+[.,]?|\d*[.,]\d+)(e-?\d+)?$/).test(
+      min < 0 ? text.replace(/^-/, "") : text,
+    );
     const number = Number(text.replace(",", "."));
     if (isNumber && number >= min && number <= max) return number;
     input.focus();

@@ -11,7 +11,13 @@ const views = new Map(); // by run: the baseline and the filter that the user ch
 
 function summary(run, button, ...more) {
   const { filename, rows: size, unused_fields: unused } = run.data;
-  const facts = h("small", `${count(size, "row")}; ${run.precision ?? "precision not recorded"}`);
+  const sampling = run.temperature
+    ? `${count(run.samples, "sample")} at temperature ${run.temperature}; `
+    : "";
+  const facts = h(
+    "small",
+    `${count(size, "row")}; ${sampling}${run.precision ?? "precision not recorded"}`,
+  );
   return h(
     ".card",
     h(
@@ -20,6 +26,11 @@ function summary(run, button, ...more) {
       button,
     ),
     unused.length > 0 && h("small", `Fields that the models were not shown: ${unused.join(", ")}.`),
+    run.data.prompts_alone > 0 &&
+      h(
+        "small",
+        `${count(run.data.prompts_alone, "row")} with no expected reply, and so no loss or exact match.`,
+      ),
     more,
   );
 }
@@ -43,6 +54,18 @@ function inProgress(run, signal) {
     signal,
     draw,
   });
+}
+
+/** A scorer's numbers come after the run has ended, and a series grows. Either draws the page again. */
+function redrawOnChange(run, signal) {
+  if (signal.aborted) return;
+  const state = (one) => one && `${one.status} ${one.total} ${one.scored} ${one.scorer}`;
+  const timer = setInterval(async () => {
+    const runs = await get("admin/evals", signal).catch(() => null); // stored figures do not go stale
+    const isChanged = runs && state(runs.data.find(({ id }) => id === run.id)) !== state(run);
+    if (isChanged && !signal.aborted && !document.querySelector("dialog[open]")) refresh();
+  }, 3000);
+  signal.addEventListener("abort", () => clearInterval(timer));
 }
 
 function confirmDeletion({ id, data }) {
@@ -109,9 +132,15 @@ export async function evaluations({ item, signal }) {
   }
   const id = item || runs[0].id;
   const view = views.get(id) ?? views.set(id, {}).get(id);
-  const run = await get(
-    runPath(id, view.baseline && `?${new URLSearchParams({ baseline: view.baseline })}`),
-  );
-  const details = run.status === "running" ? inProgress(run, signal) : await results(run, view);
+  const query = new URLSearchParams({
+    baseline: view.baseline ?? "",
+    so_far: Boolean(runs.find((one) => one.id === id)?.series),
+  });
+  const run = await get(runPath(id, `?${query}`));
+  if (run.status !== "running") redrawOnChange(run, signal);
+  const details =
+    run.status === "running"
+      ? h(".stack", inProgress(run, signal), run.compared_rows > 0 && curves(run))
+      : await results(run, view);
   return [title, h(".split", sideList("Runs", "evaluations", runs.map(listEntry), id), details)];
 }

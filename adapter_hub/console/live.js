@@ -1,5 +1,5 @@
 import { lineChart } from "./chart.js";
-import { bytes, facts, fill, h, heading } from "./dom.js";
+import { bytes, facts, fill, h, heading, table } from "./dom.js";
 import { polled } from "./poll.js";
 
 const SECONDS = 60;
@@ -38,10 +38,29 @@ function describe({ name, device, precision, runner, context, stats }) {
   );
 }
 
+function byVersion(versions) {
+  const shown = (value, digits, unit = "") => (value === null ? "–" : value.toFixed(digits) + unit);
+  const rows = versions.map((one) => [
+    one.model,
+    one.requests,
+    one.outcomes.error ?? 0,
+    one.outcomes.length ?? 0,
+    shown(one.first_token_seconds, 2, " s"),
+    shown(one.request_seconds, 2, " s"),
+    one.scored ? `${shown(one.mean_score, 3)} of ${one.scored}` : "–",
+  ]);
+  return h(
+    "section.card",
+    h("h2", "Versions"),
+    table(["Version", "Replies", "Errors", "Cut", "First token", "Whole reply", "Score"], rows),
+    h("small", "Since start-up. Times and scores are means."),
+  );
+}
+
 export function live({ status, signal }) {
   const body = h(".stack");
   let samples = [];
-  function draw({ bases, adapter_memory, process_memory }) {
+  function draw({ bases, adapter_memory, process_memory, versions }) {
     const total = (key) =>
       bases.reduce((sum, { stats }) => sum + (stats[key].length ?? stats[key]), 0);
     const [at, generated] = [performance.now() / 1000, total("generated_tokens")];
@@ -80,6 +99,7 @@ export function live({ status, signal }) {
         chart("Tokens a second", samples, "rate"),
         chart("Sequences", samples, "running", "waiting"),
       ),
+      versions.length > 0 && byVersion(versions),
       bases.map(describe),
     );
   }

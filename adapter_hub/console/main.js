@@ -8,8 +8,9 @@ import { evaluations } from "./evaluations.js";
 import { droppedFiles } from "./files.js";
 import { live } from "./live.js";
 import { newRun } from "./new-run.js";
+import { traffic } from "./traffic.js";
 
-const views = { catalog, compare, evaluations, live };
+const views = { catalog, compare, evaluations, traffic, live };
 const main = document.getElementById("view");
 let visit = new AbortController();
 

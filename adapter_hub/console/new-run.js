@@ -34,13 +34,15 @@ export async function newRun() {
     if (files.length > 1) throw new Error("An evaluation takes one data file. Drop just that one.");
     choose(data, files);
   }
-  async function submit({ baseline, tokens }, signal) {
+  async function submit({ baseline, tokens, samples, temperature }, signal) {
     const [[file], models] = [data.files, picked()];
     if (!models.length) throw new Error("Choose at least one model.");
     const body = JSON.stringify({
       models,
       baseline: baseline.value || null,
       max_tokens: tokens.readNumber(),
+      samples: samples.readNumber(),
+      temperature: temperature.readNumber(),
       filename: file.name,
       data_base64: await asBase64(file),
     });
@@ -58,6 +60,22 @@ export async function newRun() {
     field("Baseline", select("baseline", baselines(adapters, bases))),
     numberField("Most tokens for each reply", { name: "tokens", value: 256, min: 0, whole: true }),
     h("small", "0 measures loss alone."),
+    h(
+      ".panes",
+      numberField("Samples of each row", {
+        name: "samples",
+        value: 1,
+        min: 1,
+        max: 128,
+        whole: true,
+      }),
+      numberField("Temperature", {
+        name: "temperature",
+        min: 0,
+        max: 100,
+        placeholder: "0, or 0.8 for several",
+      }),
+    ),
     progress,
   ];
   dialog({ title: "New evaluation", content, label: "Start", submit, cancellable: true });

@@ -15,6 +15,7 @@ function confirmSwitch(adapter, version, { title, label, path, warning }) {
   const { name } = adapter;
   const current = versionOf(adapter, adapter.current);
   const followers = Object.keys(adapter.aliases).filter((alias) => adapter.aliases[alias] === null);
+  followers.push(...Object.keys(adapter.splits).filter((alias) => adapter.splits[alias][name] > 0));
   const effect = current ? `will replace ${describe(name, current)}` : "will be served";
   async function submit() {
     const expect = {

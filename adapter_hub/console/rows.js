@@ -9,25 +9,32 @@ import { fixed, lowestLoss } from "./scores.js";
 const SHOWN = 100;
 const CHANGES = [["any", "better or worse"], "better", "worse", ["", "all rows"]];
 
-function rowView(row) {
+function rowView(row, samples) {
   const pane = (title, content) => h(".stack", h("h3", title), h("pre", content));
-  const isPaired = row.baseline_loss !== null && row.model !== row.baseline;
-  const hasBoth = isPaired && row.output !== null;
+  const isPaired = row.baseline !== null && row.model !== row.baseline;
+  const hasBoth = isPaired && row.output !== null && row.baseline_output !== null;
   const [before, after] = hasBoth ? diff(row.baseline_output, row.output) : [null, row.output];
-  const loss = `${isPaired ? `${fixed(row.baseline_loss)} → ` : ""}${fixed(row.loss)}`;
+  const theirs = new Map(
+    isPaired ? Object.entries({ loss: row.baseline_loss, ...row.baseline_scores }) : [],
+  );
+  const from = (name) => (Number.isFinite(theirs.get(name)) ? `${fixed(theirs.get(name))} → ` : "");
+  const figures = Object.entries({ loss: row.loss, ...row.scores })
+    .filter(([, value]) => value !== null)
+    .map(([name, value]) => `${name} ${from(name)}${fixed(value)}`);
+  const place = `line ${row.line}${samples > 1 ? `, sample ${row.sample}` : ""}`;
   const earlier = row.messages.length > 1 ? ` (the last of ${row.messages.length} turns)` : "";
   return h(
     ".stack.changed",
     h(
       ".row",
       row.change && badge(row.change, row.change === "better" ? "good" : "bad"),
-      h("small", `${row.model}, line ${row.line}, loss ${loss}`),
+      h("small", [row.model, place, ...figures].join(", ")),
       row.exact_match && badge("exact", "good"),
     ),
     h(
       ".panes",
       pane(`Prompt${earlier}`, row.messages.at(-1).content),
-      pane("Expected", row.expected),
+      row.expected !== null && pane("Expected", row.expected),
       before !== null && pane(row.baseline, before),
       after !== null && pane(row.model, after),
     ),
@@ -70,7 +77,9 @@ export function rows(run, view) {
         h("p.muted", `These are the first ${SHOWN}. A download has them all.`);
       fill(
         list,
-        data.length ? data.slice(0, SHOWN).map(rowView) : h("p.muted", "No row fits this filter."),
+        data.length
+          ? data.slice(0, SHOWN).map((row) => rowView(row, run.samples))
+          : h("p.muted", "No row fits this filter."),
         more,
       );
     } catch (error) {

@@ -1,4 +1,4 @@
-// A stopped run's curves and table.
+// A run's curves and table.
 
 import { lineChart } from "./chart.js";
 import { action } from "./controls.js";
@@ -8,15 +8,47 @@ import { confirmPromotion } from "./promote.js";
 const percent = (rate) => `${+(rate * 100).toFixed(rate > 0.99 || Math.abs(rate) < 0.01 ? 3 : 0)}%`;
 export const fixed = (value) => value.toFixed(3);
 
-export function lowestLoss({ models }) {
-  const measured = Object.keys(models).filter((name) => models[name].loss !== null);
-  return measured.length > 1 ? measured.sort((a, b) => models[a].loss - models[b].loss)[0] : null;
+const plain = (value) => +value.toPrecision(4);
+const LOCAL_SETTINGS = ["description", "pinned", "keep_versions", "record", "record_days"];
+
+// `better` is the sign of an improvement, for a metric that shows its interval. Those with a `top` are plotted.
+const OWN = [
+  { key: "loss", title: "Loss", format: fixed, tick: plain, better: -1, top: 0 },
+  { key: "accuracy", title: "Accuracy", format: percent, better: 1, top: 1 },
+  { key: "exact_match", title: "Exact match", format: percent, better: 1, top: 1 },
+  { key: "json_valid", title: "Valid JSON", format: percent },
+  { key: "truncated", title: "Cut", format: percent },
+];
+
+const measured = (run, metrics) =>
+  metrics.filter(({ key }) => Object.values(run.models).some((model) => model[key] !== null));
+
+/** The hub cannot know which way a scorer's other numbers should go, so only the lead is coloured. */
+function judged(run) {
+  const scored = run.scores.map((key) => ({
+    key,
+    title: key,
+    format: fixed,
+    tick: plain,
+    better: +(key === run.passes_by),
+    top: 0,
+  }));
+  const tries = run.samples > 1 ? ["pass@1", `pass@${run.samples}`] : [];
+  return measured(run, [
+    ...scored,
+    ...tries.map((key) => ({ key, title: key, format: percent, better: 1, top: 1 })),
+  ]);
 }
 
-function chart(run, metric, title, format, top) {
-  const measured = Object.entries(run.models).filter(([, model]) => model[metric] !== null);
+export function lowestLoss({ models }) {
+  const known = Object.keys(models).filter((name) => models[name].loss !== null);
+  return known.length > 1 ? known.sort((a, b) => models[a].loss - models[b].loss)[0] : null;
+}
+
+function chart(run, { key: metric, title, format: exact, tick: format = exact, top }) {
+  const known = Object.entries(run.models).filter(([, model]) => model[metric] !== null);
   const stepped = Map.groupBy(
-    measured.filter(([, model]) => model.step !== null),
+    known.filter(([, model]) => model.step !== null),
     ([, model]) => model.reference.split("@")[0],
   );
   if (!stepped.size) return null;
@@ -28,7 +60,7 @@ function chart(run, metric, title, format, top) {
   const series = [...stepped.values()].map((own) => ({
     points: own.map(point).sort((a, b) => a.x - b.x),
   }));
-  const levels = measured
+  const levels = known
     .filter(([, model]) => model.step === null)
     .map(([label, model]) => ({ y: model[metric], label }));
   const legend = [...stepped.keys()].map((name, index) =>
@@ -42,21 +74,18 @@ function chart(run, metric, title, format, top) {
 }
 
 export function curves(run) {
-  const charts = [
-    chart(run, "loss", "Loss", (value) => +value.toFixed(3)),
-    chart(run, "exact_match", "Exact match", percent, 1),
-  ];
+  const plotted = [...judged(run), ...OWN.filter(({ top }) => top !== undefined)];
+  const charts = plotted.map((metric) => chart(run, metric));
   return charts.some(Boolean) && h(".columns", charts);
 }
 
-/** `better` is the sign of an improvement, for a metric that shows its interval. */
-function metricCell(model, metric, format, better) {
+function metricCell(model, { key: metric, format, better }) {
   if (model[metric] === null) return "–";
-  const versus = better && model.versus_baseline?.[metric];
+  const versus = better !== undefined && model.versus_baseline?.[metric];
   if (!versus) return format(model[metric]);
   const signed = (value) => (value > 0 ? "+" : "") + format(value);
   const direction = versus.difference * better > 0 ? "good" : "bad";
-  const tone = versus.low * versus.high <= 0 ? "plain" : direction;
+  const tone = !better || versus.low * versus.high <= 0 ? "plain" : direction;
   return [
     format(model[metric]),
     " ",
@@ -76,12 +105,24 @@ function standing(name, model, adapters) {
   if (version.version === adapter.current) return badge("current", "accent");
   const differs = (key) =>
     JSON.stringify(model.settings[key]) !== JSON.stringify(adapter.settings[key]);
-  const changed = Object.keys(model.settings).filter(differs);
+  const changed = Object.keys(model.settings).filter(
+    (key) => !LOCAL_SETTINGS.includes(key) && differs(key),
+  );
   const warning =
     changed.length > 0 && `These settings have changed since the run: ${changed.join(", ")}.`;
   return action("Promote", () => confirmPromotion(adapter, version, { warning }), {
     name: `Promote ${name}`,
   });
+}
+
+function notes(run, own, judge) {
+  const rule = run.scores.length ? `its ${run.passes_by} is 1 or more` : "it matches exactly";
+  const unscored = Object.keys(run.models).filter((name) => run.models[name].unscored);
+  return [
+    own.some(({ key }) => key === "json_valid") && "Valid JSON counts the rows that expect it. ",
+    run.samples > 1 && judge.length > 0 && `A sample passes if ${rule}. `,
+    unscored.length > 0 && `The scorer has not finished ${unscored.join(", ")}.`,
+  ];
 }
 
 export function scores(run, adapters, baselineField) {
@@ -91,13 +132,12 @@ export function scores(run, adapters, baselineField) {
     name === best && badge("lowest loss", "good"),
     name === run.baseline && badge("baseline"),
   ];
+  const [own, judge] = [measured(run, OWN), judged(run)];
+  const titles = (metrics) => metrics.map(({ title }) => title);
   const rows = Object.entries(run.models).map(([name, model]) => [
     subject(label(name, model), standing(name, model, adapters)),
     model.step ?? "–",
-    metricCell(model, "loss", fixed, -1),
-    metricCell(model, "exact_match", percent, 1),
-    metricCell(model, "json_valid", percent),
-    metricCell(model, "truncated", percent),
+    ...own.map((metric) => metricCell(model, metric)),
     model.tokens_per_second?.toFixed(0) ?? "–",
   ]);
   const intervals = run.baseline
@@ -106,7 +146,15 @@ export function scores(run, adapters, baselineField) {
   return h(
     "section.card",
     h(".row.apart", h("h2", "Scores"), baselineField),
-    table(["Model", "Step", "Loss", "Exact match", "Valid JSON", "Cut", "Tokens/s"], rows),
-    h("small", `${intervals}Valid JSON counts the rows that expect it.`),
+    table(["Model", "Step", ...titles(own), "Tokens/s"], rows),
+    judge.length > 0 &&
+      table(
+        ["Model", ...titles(judge)],
+        Object.entries(run.models).map(([name, model]) => [
+          name,
+          ...judge.map((metric) => metricCell(model, metric)),
+        ]),
+      ),
+    h("small", intervals, notes(run, own, judge)),
   );
 }

@@ -6,7 +6,10 @@ const NUMBERS = {
   temperature: { label: "Temperature", min: 0, max: 100 },
   top_p: { label: "Top p", min: 0, max: 1 },
   max_tokens: { label: "Most tokens", min: 1, whole: true },
+  record_days: { label: "Days to keep traffic", min: 0.001, max: 36500 },
+  keep_versions: { label: "Versions to keep", min: 1, whole: true, placeholder: "all" },
 };
+const USUAL_DAYS = 30;
 const TEXTS = {
   system: "System prompt, for requests that have none",
   prefill: "Prefill: exact text that replaces the think policy",
@@ -15,6 +18,7 @@ const SWITCHES = {
   strip: "Strip white space around replies",
   pinned: "Keep on the device",
   allow_control_tokens: "Allow typed control tokens",
+  record: "Record prompts and replies",
 };
 
 // Unsaved edits outlive a redraw. By model and setting: what is typed, and the value that it replaces.
@@ -24,7 +28,7 @@ const stateOf = (control) => (control.type === "checkbox" ? "checked" : "value")
 const toSetting = (control) =>
   control.readNumber ? control.readNumber() : control[stateOf(control)] || null;
 
-function controls(now) {
+function controls(now, hasVersions) {
   const number = ([name, { label, ...limits }]) =>
     numberField(label, { name, value: now[name], placeholder: "default", ...limits });
   const text = ([name, label]) =>
@@ -33,7 +37,9 @@ function controls(now) {
     h(
       ".fields",
       field("Think policy", select("think", ["auto", "empty", "native"], now.think)),
-      Object.entries(NUMBERS).map(number),
+      Object.entries(NUMBERS)
+        .filter(([name]) => hasVersions || name !== "keep_versions")
+        .map(number),
       Object.entries(TEXTS).map(text),
     ),
     h(
@@ -41,6 +47,17 @@ function controls(now) {
       Object.entries(SWITCHES).map(([name, label]) => tick(label, { name, checked: now[name] })),
     ),
   ];
+}
+
+function lossesOf({ settings: now, version_count }, { keep_versions, record_days }) {
+  return [
+    keep_versions > 0 &&
+      keep_versions < version_count &&
+      `Versions before the newest ${keep_versions} will be deleted, unless they are current, aliased or in use.`,
+    record_days !== undefined &&
+      (record_days ?? USUAL_DAYS) < now.record_days &&
+      `Recorded replies older than ${record_days ?? USUAL_DAYS} days will be deleted.`,
+  ].filter(Boolean);
 }
 
 function confirmReset({ name, settings: now }, draft) {
@@ -51,7 +68,8 @@ function confirmReset({ name, settings: now }, draft) {
   }
   const content = h(
     "p",
-    "Every setting goes back to its default, including those that this page does not show, such as a chat template or stop strings.",
+    "Every setting goes back to its default, including those that this page does not show, such as a chat template or stop strings. ",
+    lossesOf({ settings: now }, { record_days: null }),
   );
   dialog({
     title: `Reset the settings of ${name}?`,
@@ -73,6 +91,22 @@ export function settings(model) {
     const edited = [...draft];
     const body = Object.fromEntries(edited.map(([key]) => [key, toSetting(fields[key])]));
     const expect = { settings: Object.fromEntries(edited.map(([key, { was }]) => [key, was])) };
+    const losses = lossesOf(model, body);
+    if (!losses.length) return send(edited, body, expect);
+    const submit = async () => {
+      await send(edited, body, expect);
+      return () => {};
+    };
+    const content = h("p", `${losses.join(" ")} This cannot be undone.`);
+    dialog({
+      title: "Save and delete?",
+      content,
+      label: "Save and delete",
+      submit,
+      kind: "danger",
+    });
+  }
+  async function send(edited, body, expect) {
     const saved = await change("PATCH", adapterPath(name), { body, expect }).catch((error) => {
       throw error.status === 409
         ? new Error(`${error.message} Discard edits shows what is saved.`)
@@ -95,7 +129,11 @@ export function settings(model) {
     action("Reset to defaults", () => confirmReset(model, draft)),
     unsaved,
   ];
-  const element = form([h("h2", "Settings"), controls(now)], buttons, save);
+  const element = form(
+    [h("h2", "Settings"), controls(now, model.versions.length > 0)],
+    buttons,
+    save,
+  );
   for (const control of element.querySelectorAll("[name]")) {
     const [key, state] = [control.name, stateOf(control)];
     const saved = control[state];

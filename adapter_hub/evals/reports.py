@@ -32,7 +32,7 @@ _CHANGES = {
 def _progress(row: Row, plan: RunPlan, checked: Mapping[str, int]) -> Json:
     count = checked.get(row["id"])
     stage = "scoring" if count is None else "checking"
-    return {key: row[key] for key in ("id", "status", "error", "created_at", "done")} | {
+    return {key: row[key] for key in ("id", "status", "error", "created_at", "done", "scored")} | {
         "total": plan.rows * len(plan.models),
         "stage": stage if row["status"] == "running" else None,
         "checked": count,
@@ -45,6 +45,7 @@ def _progress(row: Row, plan: RunPlan, checked: Mapping[str, int]) -> Json:
         },
         **msgspec.structs.asdict(plan.decoding),
         "series": plan.series,
+        "scorer": scoring.scorer if (scoring := Scoring.decode(row["scoring"])) else None,
         "baseline": plan.baseline,
         "precision": "; ".join(sorted({m.precision or "" for m in plan.models.values()})) or None,
     }
@@ -135,7 +136,6 @@ class Report:
         report: Json = _progress(self._row, self._plan, checked) | {
             "baseline": self._baseline,
             "metrics": [*self._metrics, "tokens_per_second"],
-            "scorer": self._scorer,
             "scores": self.score_names,
             "passes_by": self._lead or "exact_match",
         }
