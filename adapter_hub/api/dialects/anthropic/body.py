@@ -57,6 +57,7 @@ class _Output(Struct):
 class MessagesBody(SamplingOptions, kw_only=True):
     messages: Annotated[list[Any], list_of(Turn)]
     model: str | None = None
+    blend: dict[str, float] = {}
     system: Content = None
     max_tokens: Annotated[int, Meta(ge=0)] | None = None
     stop_sequences: list[str] | None = None

@@ -20,7 +20,7 @@ from adapter_hub.hub.requests import render
 async def _read(request: Incoming) -> tuple[MessagesBody, Model]:
     request.state.headers["request-id"] = request.state.headers["x-request-id"]
     body = await read_body(request, MessagesBody, MESSAGES_NOT_HONOURED)
-    return body, await wire.choose_model(request, body.model)
+    return body, await wire.choose_model(request, body.model, body.blend)
 
 
 @post("/v1/messages", status_code=200, opt={"body": MessagesBody})

@@ -46,6 +46,7 @@ class _Text(Struct):
 class ResponsesBody(SamplingOptions, kw_only=True):
     input: str | list[Any] = []
     model: str | None = None
+    blend: dict[str, float] = {}
     instructions: str | None = None
     max_output_tokens: Count | None = None
     stream: bool = False

@@ -26,7 +26,7 @@ def _encode(events: Iterable[Json]) -> Iterator[bytes]:
 
 async def _read(request: Incoming) -> tuple[ResponsesBody, Model, Turn]:
     body = await read_body(request, ResponsesBody, RESPONSES_NOT_HONOURED)
-    model = await wire.choose_model(request, body.model)
+    model = await wire.choose_model(request, body.model, body.blend)
     return body, model, await asyncio.to_thread(Turn, body, hub_of(request).responses, wire.sorter_of(request))
 
 
