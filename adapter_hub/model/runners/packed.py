@@ -13,6 +13,7 @@ from adapter_hub.model.adapters.lora import AdapterWeights, Lora, TableEdits, re
 from adapter_hub.model.adapters.tables import Embedding, Head
 from adapter_hub.model.batch import Batch, spans_of
 from adapter_hub.model.device import free_memory, on_device, upload
+from adapter_hub.model.sampling.greedy import logits_to_sample
 from adapter_hub.model.sampling.rows import Row, wanted_rows
 from adapter_hub.model.sampling.sampler import Sampler
 
@@ -29,7 +30,10 @@ class Decoder(Protocol):
     def evict(self, digest: str) -> None: ...
 
     def forward(self, x: Tensor, batch: Batch) -> Tensor:
-        """Embeddings to final hidden states, both [rows, hidden]. It may overwrite x."""
+        """Embeddings to final hidden states, both [rows, hidden]. It may overwrite x.
+
+        It may leave out the rows that are neither scored nor sampled.
+        """
 
     def head(self, hidden: Tensor, /) -> Tensor: ...
 
@@ -123,10 +127,10 @@ class PackedRunner:
         return torch.cat(parts)
 
     def _logits(self, hidden: Tensor, wanted: list[Row]) -> Tensor:
-        shared = self.decoder.head(hidden)
         digests = [row.chunk.job.digest for row in wanted]
         if self._heads.keys().isdisjoint(digests):
-            return self._finish(shared)
+            return self._finish(logits_to_sample(self.decoder, hidden, wanted))
+        shared = self.decoder.head(hidden)
         own = [(rows, self._heads.get(digest)) for digest, rows in spans_of((digest, 1) for digest in digests)]
         vocab = max(head.vocab if head else shared.shape[1] for _, head in own)
         logits = shared.new_full((len(hidden), vocab), -torch.inf)  # no row can choose another's added tokens

@@ -29,6 +29,7 @@ class GenericDecoder:
     ) -> None:
         self.storage, self._routed = projections.storage, routed
         self.head, self.head_weight = projections.head, projections.head_weight
+        self.shortlist = getattr(projections, "shortlist", None)
         self.model, self._projections = survey.decoder, projections
         self._embedding = self.model.get_input_embeddings()
         self._scale, self._device = embedding_scale(self._embedding), self._embedding.weight.device
