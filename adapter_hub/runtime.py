@@ -75,8 +75,14 @@ class Runtime:
     admin: Admin
     evaluations: Evaluations
 
-    def __init__(self, settings: Settings, open_backends: OpenBackends = open_local_engine) -> None:
-        """Opens the data folder, so that its problems are reported before the base loads."""
+    def __init__(
+        self, settings: Settings, open_backends: OpenBackends = open_local_engine, is_guest: bool = False
+    ) -> None:
+        """Opens the data folder, so that its problems are reported before the base loads.
+
+        A guest is one program's hub. It leaves unfinished evaluations alone, since a server may be running them.
+        """
+        self._is_guest = is_guest
         self._settings, self._open_backends = settings, open_backends
         self._catalog = Catalog(settings.data_dir)
         self._renderer = Renderer()
@@ -114,7 +120,8 @@ class Runtime:
             when = "until it is registered" if isinstance(error, ModelNotFound) else "until that is mended"
             log.warning("Requests for the default model will fail %s. %s", when, error)
         await self.admin.pins.refresh()
-        self.evaluations.resume()
+        if not self._is_guest:
+            self.evaluations.resume()
 
     def _tidy(self) -> None:
         if problem := self._catalog.unknown_files_problem():

@@ -16,11 +16,13 @@ from tenacity import retry, retry_if_exception_type, stop_after_delay, wait_rand
 from adapter_hub.client import Client, Json, error_in
 from adapter_hub.errors import QueueFull, Unsupported
 from adapter_hub.sdk.loop import BackgroundLoop, BlockingTransport
+from adapter_hub.sdk.values import to_json
 from adapter_hub.settings import Settings
 
 T, R = TypeVar("T"), TypeVar("R")
 _MOST_REQUESTS = 256  # each is a socket
 _LOOK_AHEAD = 8  # windows of results that may wait behind one long reply
+_JSON = {"content-type": "application/json"}
 _LABELS = {"user", "metadata"}  # they never change an answer
 
 
@@ -78,8 +80,9 @@ class Connection:
     )
     async def post(self, path: str, body: Json) -> Json:
         """A route passes over a field that it does not know. Here that is a mistyped keyword, so it is an error."""
+        content = to_json(body)
         with self.client.reaching():
-            response = await self._http.post(self.client.url + path, json=body)
+            response = await self._http.post(self.client.url + path, content=content, headers=_JSON)
         if response.is_error:
             raise error_in(response)
         ignored = response.headers.get("x-adapter-hub-ignored", "").split(", ")

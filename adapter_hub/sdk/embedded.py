@@ -26,7 +26,7 @@ _REDRAW_SECONDS = 0.25
 @asynccontextmanager
 async def application(settings: Settings, open_backends: OpenBackends) -> AsyncIterator[Any]:
     asyncio.get_running_loop().set_default_executor(ThreadPoolExecutor(_HELPER_THREADS))
-    async with Runtime(settings, open_backends) as runtime:
+    async with Runtime(settings, open_backends, is_guest=True) as runtime:
         service = Service(settings)
         service.hub, service.admin, service.evaluations = runtime.hub, runtime.admin, runtime.evaluations
         service.ready.set()

@@ -37,14 +37,23 @@ class JudgingMethods(CatalogMethods):
         if isinstance(source, Path) and not source.is_file():
             raise BadRequest(f"There is no file {source}. Give a data set's path, or its rows.", "data")
         names = [name.strip() for name in models.split(",")] if isinstance(models, str) else list(models)
+        latest: Json = {}
         with progress_bar(self._progress, "Evaluating", "row") as bar:
 
             def advance(report: Json) -> None:
+                latest.update(report)
                 bar.total = report["total"]
                 bar.set_postfix_str(report["stage"], refresh=False)
                 bar.update(report["done"] - bar.n)
 
-            report = run_evaluation(self._client, source, scorer=scorer, on_progress=advance, models=names, **fields)
+            try:
+                report = run_evaluation(
+                    self._client, source, scorer=scorer, on_progress=advance, models=names, **fields
+                )
+            except KeyboardInterrupt:
+                if latest.get("status") == "running":
+                    self._client.post(f"/admin/evals/{latest['id']}/cancel")
+                raise
         return report | ({"rows": self._client.get(f"/admin/evals/{report['id']}/rows")["data"]} if rows else {})
 
     def feedback(self, reply: Reply | str, score: float | None) -> None:

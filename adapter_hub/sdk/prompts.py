@@ -10,6 +10,7 @@ from adapter_hub.client import Json
 from adapter_hub.errors import BadRequest
 from adapter_hub.sdk.connection import Connection
 from adapter_hub.sdk.records import Classification, Reply, Score
+from adapter_hub.sdk.values import plain, wire_turn
 
 # Text, token ids, messages, or a request: {"prompt": one of those} with fields of its own.
 Prompt = str | Sequence[int] | Sequence[Mapping[str, Any]] | Mapping[str, Any]
@@ -17,13 +18,10 @@ _NOT_FOR_GENERATE = ("stream", "echo", "prompt_logprobs")
 _AS_IDS = {"return_token_ids": True, "return_tokens_as_token_ids": True}
 
 
-def plain(value: Any) -> Any:
-    """Tensors and arrays as lists."""
-    return value.tolist() if hasattr(value, "tolist") else value
-
-
 def many(prompts: Prompt | Iterable[Prompt]) -> Iterable[Any]:
     """One prompt counts as a list of one: its characters, ids or turns are never taken for prompts."""
+    if hasattr(prompts, "columns"):  # iterating one gives its columns' names
+        raise BadRequest('prompts is a table. Give one of its columns, as table["prompt"].')
     given = plain(prompts)
     first = given[0] if isinstance(given, list | tuple) and given else None
     is_one = isinstance(given, str | Mapping) or isinstance(first, numbers.Integral) or _is_turn(first)
@@ -44,7 +42,7 @@ def prompt_field(prompt: Prompt) -> Json:
     if isinstance(given, Sequence) and all(isinstance(token, numbers.Integral) for token in given):
         return {"prompt": [int(token) for token in given]}
     if isinstance(given, Sequence) and all(isinstance(turn, Mapping) for turn in given):
-        return {"messages": [dict(turn) for turn in given]}
+        return {"messages": [wire_turn(turn) for turn in given]}
     raise BadRequest(f"{given!r:.80} is not a prompt. Give a list of messages, text, or a list of token ids.", "prompt")
 
 

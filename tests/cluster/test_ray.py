@@ -2,11 +2,13 @@
 
 import json
 import time
+from concurrent.futures import ThreadPoolExecutor, wait
 
 import numpy as np
 import psutil
 import pytest
 
+from adapter_hub import Hub
 from adapter_hub.core.jobs import COUNTERS, EngineStats
 from adapter_hub.folders.files import CONFIG, WEIGHTS
 from adapter_hub.folders.intake import hash_file
@@ -119,6 +121,23 @@ class TestTwoReplicas:
         wait_for(lambda: cluster.ok("GET", f"/admin/evals/{run['id']}")["status"] == "done")
         cluster.ok("DELETE", "/admin/adapters/b@2")
         wait_for(lambda: digest not in cluster.stats()["resident"])
+
+    def test_the_python_api_samples_and_sleeps_as_on_a_single_hub(self, cluster, served):
+        def sample(url):
+            with Hub.connect(url) as hub:
+                fields = {"seed": 1, "top_k": 5, "logprobs": True, "logprobs_mode": "processed_logprobs"}
+                return [
+                    value for (one,) in hub.generate([PROBE] * 3, "a", max_tokens=3, **fields) for value in one.logprobs
+                ]
+
+        with Hub.connect(cluster.url) as hub, ThreadPoolExecutor() as pool:
+            hub.sleep()
+            wait_for(lambda: cluster.stats()["kv_total_bytes"] == 0)
+            waiting = pool.submit(sample, cluster.url)
+            held_back = not wait([waiting], timeout=1).done
+            hub.wake()
+            assert held_back and waiting.result() == pytest.approx(sample(served.url), abs=1e-3)
+            wait_for(lambda: cluster.stats()["kv_total_bytes"])
 
     def test_a_killed_replicas_streams_end_in_an_error_and_new_requests_succeed(self, cluster, expected):
         with cluster.stream("POST", "/v1/chat/completions", json=ENDLESS | {"n": 12}) as response:
