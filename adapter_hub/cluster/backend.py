@@ -10,9 +10,11 @@ from functools import partial
 from typing import Any
 
 import ray
+from blake3 import blake3
 from ray.exceptions import RayError, RayTaskError
 from ray.serve.exceptions import RayServeException
 
+from adapter_hub.catalog.blended import BlendedAdapter
 from adapter_hub.catalog.store import StoredAdapter
 from adapter_hub.cluster.board import REPORT_SECONDS, AdapterFiles
 from adapter_hub.cluster.totals import Totals
@@ -26,6 +28,9 @@ _ATTEMPTS = 4
 
 
 def _files_of(adapter: AdapterHandle) -> AdapterFiles:
+    if isinstance(adapter, BlendedAdapter):  # mixed here, so a replica sees an ordinary adapter
+        weights = adapter.read_weights()
+        return AdapterFiles(adapter.config, weights, blake3(weights.data).hexdigest())
     assert isinstance(adapter, StoredAdapter)
     return AdapterFiles(adapter.config, adapter.read_weights(), adapter.blob)
 

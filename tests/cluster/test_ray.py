@@ -88,6 +88,16 @@ class TestTwoReplicas:
         whole = served.ok("POST", "/v1/completions", model="a", prompt=PROBE, temperature=0)
         assert "".join(event["choices"][0]["text"] for event in events) == whole["choices"][0]["text"]
 
+    def test_blends_equal_the_single_hubs(self, cluster, served):
+        def logprobs(hub, **fields):
+            reply = hub.ok("POST", "/v1/completions", prompt=PROBE, max_tokens=0, echo=True, logprobs=0, **fields)
+            return reply["choices"][0]["logprobs"]["token_logprobs"][1:]
+
+        for blend in ({"a": 0.7, "b": -0.4}, {"a": 0.5}):
+            cluster.ok("POST", "/admin/adapters", name="mix", blend=blend)
+            single = pytest.approx(logprobs(served, blend=blend), abs=1e-4)
+            assert logprobs(cluster, blend=blend) == single and logprobs(cluster, model="mix") == single
+
     def test_requests_prefer_the_replica_that_holds_their_adapter_and_spill_when_it_is_full(self, cluster, folder):
         def loads():
             time.sleep(2)  # replicas report twice a second

@@ -10,6 +10,7 @@ from litestar import post
 from adapter_hub.api.dialects.choices import Chunks, envelope, totals
 from adapter_hub.api.dialects.known_fields import NOT_HONOURED
 from adapter_hub.api.dialects.logprobs import encoded, finite, prompt_logprobs, spell
+from adapter_hub.api.dialects.lora import weights_of
 from adapter_hub.api.dialects.sampling import Alternatives, CompletionFields
 from adapter_hub.api.http import sending, wire
 from adapter_hub.api.http.bodies import read_body
@@ -120,7 +121,8 @@ def finish_apart(delta: Delta) -> list[Delta]:
 
 
 async def start(request: Incoming, body: CompletionBody) -> tuple[Generation, TextChoices]:
-    model, sorter = await wire.choose_model(request, body.model), wire.sorter_of(request)
+    model = await wire.choose_model(request, body.model, await weights_of(request, body.blend, body.lora))
+    sorter = wire.sorter_of(request)
     prompts = await asyncio.to_thread(body.prompts, model)
     score_from = 1 if (body.echo and body.logprobs is not None) or body.prompt_logprobs is not None else None
 
