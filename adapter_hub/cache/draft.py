@@ -2,8 +2,10 @@
 
 import logging
 import os
+import weakref
 from collections.abc import Callable
 from contextlib import suppress
+from functools import cache
 from pathlib import Path
 from typing import BinaryIO
 
@@ -19,6 +21,7 @@ class Draft:
         self._file: BinaryIO | None = None
         self._writer: EntryWriter | None = None
         self._held: list[Extent | memoryview] = []
+        self._discard = weakref.finalize(self, remove_quietly, path)  # also if Ctrl-C ends the process around it
 
     def begin(self, expected_size: int) -> None:
         if self._path:
@@ -72,9 +75,13 @@ class Draft:
     def close(self) -> None:
         self._close_file()
         self._held.clear()
-        if self._path:
-            with suppress(OSError):
-                self._path.unlink()
+        self._discard()
+
+
+def remove_quietly(path: Path | None) -> None:
+    if path:
+        with suppress(OSError):
+            path.unlink()
 
 
 def _for_owner(path: str, flags: int) -> int:
@@ -82,10 +89,15 @@ def _for_owner(path: str, flags: int) -> int:
     return os.open(path, flags, 0o600)
 
 
-def warn_not_kept(folder: Path, error: OSError) -> None:
+def warn_not_kept(folder: Path, error: Exception) -> None:
+    _warn_once(folder, getattr(error, "strerror", None) or str(error))
+
+
+@cache
+def _warn_once(folder: Path, reason: str) -> None:
     log.warning(
         "The next start will be as slow as this one, since %s cannot keep its work: %s. "
         "See --cache-dir, --cache-size and --no-cache.",
         folder,
-        error.strerror or error,
+        reason,
     )

@@ -14,7 +14,7 @@ import msgspec
 from filelock import AcquireReturnProxy, FileLock, Timeout
 from msgspec import Struct
 
-from adapter_hub.cache.draft import Draft, warn_not_kept
+from adapter_hub.cache.draft import Draft, remove_quietly, warn_not_kept
 from adapter_hub.cache.entry import Damaged, Extent, Header, map_file, read_header, verify
 from adapter_hub.progress import stage
 from adapter_hub.settings import GIB, MIB, Settings
@@ -63,7 +63,7 @@ class Cache:
                 mapped = map_file(file)
         except Damaged:
             log.warning("%s is damaged, and will be made again.", path)
-            _remove(path)
+            remove_quietly(path)
             return None
         except OSError:
             return None
@@ -89,7 +89,7 @@ class Cache:
             except Timeout:
                 if wait:
                     log.warning("Another hub is still preparing this base, so this one prepares its own.")
-            except OSError as error:
+            except (OSError, NotImplementedError) as error:  # the latter where a file system has no locks
                 warn_not_kept(self.folder, error)
             stack.callback(draft.close)
             yield draft
@@ -101,7 +101,7 @@ class Cache:
     def _make_room(self, key: str, size: int) -> None:
         if size > self.limit:
             raise OSError(f"that takes {size / GIB:.2f} GiB, and the cache's limit is {self.limit / GIB:.2f} GiB")
-        _remove(self._path(key))
+        remove_quietly(self._path(key))
         self.sweep()
         others = self.entries()
         while others and sum(one.size for one in others) + size > self.limit:
@@ -148,8 +148,3 @@ def _acquire(lock: FileLock, wait: float) -> AcquireReturnProxy:
             raise
     with stage("Waiting for another hub's first start"):
         return lock.acquire(timeout=wait)
-
-
-def _remove(path: Path) -> None:
-    with suppress(OSError):
-        path.unlink()

@@ -11,6 +11,7 @@ import torch
 from torch import Tensor
 
 from adapter_hub.cache.draft import Draft
+from adapter_hub.core.steps import BLOCK
 from adapter_hub.model.architecture import (
     DecoderWeights,
     longest_context,
@@ -25,7 +26,7 @@ from adapter_hub.model.loading.loader import LoadPlan, load_base
 from adapter_hub.model.prepared.record import Record, runner_of, stored
 from adapter_hub.model.prepared.reference import describe_narrow, self_check_of
 from adapter_hub.model.runners.native import is_compact
-from adapter_hub.model.runners.self_check import Verdict
+from adapter_hub.model.runners.self_check import Verdict, check_length
 from adapter_hub.progress import stage
 from adapter_hub.settings import Settings
 
@@ -91,8 +92,9 @@ def prepare(plan: LoadPlan, settings: Settings, instructions: str, draft: Draft)
         record, buffers = Record(info, longest, stored(vars(shape), draft), layers, *rest), draft.buffers()
         del weights, table
         # Only as much KV memory as the check needs: a limit that the user must mend should not undo this work.
-        roomy = dataclasses.replace(settings, max_seq=None, kv_memory=4 * shape.kv_values * (info.context + 16))
-        verdict = check.verdict(runner_of(record, buffers, plan.name, roomy, instructions), (1,))
+        tokens = check_length(info)
+        own = dataclasses.replace(settings, max_seq=tokens, kv_memory=4 * shape.kv_values * (tokens + BLOCK))
+        verdict = check.verdict(runner_of(record, buffers, plan.name, own, instructions), (1,))
     _trim_heap()
     if verdict.failure:
         log.debug("The prepared base failed the self-check: %s", verdict.failure)

@@ -1,5 +1,6 @@
 """Finds a prepared base in the cache, or else prepares it and keeps it there."""
 
+import gc
 from contextlib import closing
 
 from adapter_hub.cache.draft import Draft
@@ -75,6 +76,8 @@ def open_prepared(plan: LoadPlan, settings: Settings, requested: str, instructio
     found = entry.read() if entry else None
     if not found and _is_worth_loading(plan):
         found = entry.make() if entry else _uncached(plan, settings, instructions)
+        if not found:
+            gc.collect()  # the model is about to be loaded again
     if not found or (plan.max_seq or found[0].info.context) > found[0].longest_context:
         return None
     return runner_of(*found, requested, settings, instructions)
