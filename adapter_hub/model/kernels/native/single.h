@@ -56,3 +56,29 @@ int hub_project(const Layer *layer, long module, const float *x, long rows, floa
     free(s.shrunk);
     return 1;
 }
+
+/* y = down(silu(gate(x)) * up(x)), with those three of `layer`. `module` is the gate's place in the adapters' tables,
+   and the other two follow it. Returns 0 when out of memory. */
+int hub_gated_mlp(const Layer *layer, long module, const float *x, long rows, float *y, const Span *spans,
+                  long span_count, int threads) {
+    long hidden = layer->weights[DOWN].outputs, inner = layer->weights[GATE].outputs;
+    Span own[span_count + 1];
+    for (long i = 0; i < span_count; i++) own[i] = spans[i], own[i].loras += module - GATE;
+    Step s = {.model = &(Model){.layers = layer}, .spans = own, .span_count = span_count, .rows = rows};
+    s.rank = padded_rank(spans, span_count);
+    long shrunk = ceil_div(rows * KINDS * s.rank, 16) * 16;
+    long rounded = rows * rounded_floats(layer->weights[GATE].inputs + inner);
+    s.shrunk = aligned_alloc(64, ceil_div(shrunk + rows * inner + rounded, 16) * 64);
+    if (!s.shrunk) return 0;
+    s.outputs[GATE] = s.shrunk + shrunk, s.rounded = s.outputs[GATE] + rows * inner;
+    s.outputs[DOWN] = memset(y, 0, rows * hidden * sizeof(float));
+    Team team = {0};
+#pragma omp parallel num_threads(threads)
+    {
+        Worker *worker = &(Worker){.team = &team, .threads = threads};
+        project(worker, &s, 0, GATE, 2, x);
+        project(worker, &s, 0, DOWN, 1, s.outputs[GATE]);
+    }
+    free(s.shrunk);
+    return 1;
+}
