@@ -6,6 +6,7 @@ import re
 import tempfile
 import zipfile
 from collections.abc import Iterator
+from functools import partial
 from pathlib import Path
 from typing import IO, get_args
 
@@ -29,6 +30,7 @@ from adapter_hub.evals.for_cards import results_of
 from adapter_hub.folders.search import Checkpoints
 from adapter_hub.folders.sources import Source
 from adapter_hub.hub.exports import Format, finish_export
+from adapter_hub.hub.stored_blends import register_blend
 from adapter_hub.settings import MIB
 
 
@@ -36,6 +38,7 @@ class Registration(ModelSettings, kw_only=True):
     name: str
     path: str | None = None
     repo: str | None = None
+    blend: dict[str, float] | None = None
     revision: str | None = None
     subfolder: str = ""
     checkpoints: Checkpoints | None = None
@@ -84,19 +87,23 @@ async def _read_registration(request: Incoming, workspace: Path) -> tuple[Json, 
 
 @post("/admin/adapters", opt={"body": Registration})
 async def register(request: Incoming) -> Answer:
-    """Register a server folder or a Hugging Face repository, or upload a zip, a tar or a form of files."""
+    """Register a server folder, a Hugging Face repository or a blend, or upload a zip, a tar or a form of files."""
     admin = admin_of(request)
     async with admin.workspace() as workspace:
         fields, upload = await _read_registration(request, workspace)
         changes = {name: value for name, value in fields.items() if name not in _OWN_FIELDS}
         ModelSettings().changed(changes)
         body = convert(fields, Registration)
-        source = Source(
-            body.path, body.repo, upload, body.revision, body.subfolder, body.checkpoints, origin=body.origin
-        )
+        where = body.path, body.repo, upload, body.revision, body.subfolder, body.checkpoints
+        if body.blend is None:
+            add = partial(admin.register, body.name, Source(*where, origin=body.origin))
+        elif any(where):
+            raise BadRequest("A blend is made of adapters in the catalog. Give it with no other source.", "blend")
+        else:
+            add = partial(register_blend, hub_of(request), admin, body.name, body.blend)
         left = asyncio.ensure_future(request.receive())  # after the body, only a disconnect can come
         try:
-            record = await admin.register(body.name, source, changes, workspace, body.current, body.expect, left.done)
+            record = await add(changes, workspace, body.current, body.expect, left.done)
         finally:
             left.cancel()
     return Response(record, status_code=201 if record.added else 200)
