@@ -44,6 +44,7 @@ async def prove(hub: Hub, name: str, staged: Staged, settings: ModelSettings) ->
         raise AdapterRefused(
             "With this adapter the model's logits are not finite. Use a checkpoint from before training diverged."
         ) from None
+    adapts_tower = info.tower and not info.tower.refusal and info.tower.modules.keys() & staged.layout.keys()
     concerns = {
         f"It was trained on {facts.trained_on}, and this hub serves {info.name}. The shapes agree, but the answers "
         "are only those of training if the weights do too.": match == "different",
@@ -58,7 +59,7 @@ async def prove(hub: Hub, name: str, staged: Staged, settings: ModelSettings) ->
             not model.writes and not settings.labels and len(labels_of(model)) > 1
         ),
         "On the probe's prompt it moves no logit from the base's. Unless it only trained tokens that are not in "
-        "that prompt, it changes nothing.": probe.max_logit_shift < _NO_SHIFT,
+        "that prompt, it changes nothing.": probe.max_logit_shift < _NO_SHIFT and not adapts_tower,
     }
     facts.warnings += [concern for concern, applies in concerns.items() if applies]
     facts.warnings += text.format.warnings(settings)
