@@ -3,6 +3,8 @@
 import ctypes
 from array import array
 from collections.abc import Callable, Iterable, Mapping, Sequence
+from functools import partial
+from math import prod
 from typing import Any, Protocol
 
 import torch
@@ -94,17 +96,21 @@ class NativeProjections:
         return self._base.install(digest, staged, lambda number: self._packed[number].weights[0])
 
     def project(self, number: int, x: Tensor, plan: "array[int]") -> Tensor:
-        x, rows = x.float().contiguous(), x.shape[0]
-        y = x.new_empty(rows, self._outputs[number])
-        if not self._base.kernel.hub_project(
-            ctypes.addressof(self._packed[number]),
-            number,
-            x.data_ptr(),
-            rows,
-            y.data_ptr(),
-            plan.buffer_info()[0],
-            len(plan) // 4,
-            torch.get_num_threads(),
-        ):
+        """x: [..., in]"""
+        return self._call(self._base.kernel.hub_project, self._packed[number], number, self._outputs[number], x, plan)
+
+    def gated_mlp(self, gate: int) -> Callable[[Tensor, "array[int]"], Tensor]:
+        """down(silu(gate(x)) * up(x)) in one call, for three modules that are numbered in that order."""
+        layer, parts = native.Layer(), self._packed[gate : gate + 3]
+        layer.weights[-3:], layer.biases[-3:] = [one.weights[0] for one in parts], [one.biases[0] for one in parts]
+        return partial(self._call, self._base.kernel.hub_gated_mlp, layer, gate, self._outputs[gate + 2])
+
+    @staticmethod
+    def _call(kernel: Any, layer: native.Layer, number: int, outputs: int, x: Tensor, plan: "array[int]") -> Tensor:
+        x = (x if x.dtype is torch.float32 else x.float()).contiguous()
+        *leading, _ = x.shape
+        y, (spans, length) = x.new_empty((*leading, outputs)), plan.buffer_info()
+        rows, threads = prod(leading), torch.get_num_threads()
+        if not kernel(ctypes.addressof(layer), number, x.data_ptr(), rows, y.data_ptr(), spans, length // 4, threads):
             raise MemoryError
         return y
