@@ -50,7 +50,7 @@ _INDISPENSABLE = {
 }
 _KNOWN_UNUSED = {
     r"value_head\.(safetensors|bin)": "a value or reward head. Text is as trained, but the hub gives no scores",
-    r"vit\.safetensors": "a trained vision tower. Text is as trained",
+    r"vit\.safetensors": "a trained vision tower. Text is as trained, but images go through the base's own tower",
     r"mtp_head\.safetensors": "a head that drafts tokens. Answers are the same without it",
     r"adapter_model\.bin|adapters\.safetensors": "a second weights file. Take the other out to serve this one",
 }
