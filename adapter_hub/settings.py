@@ -95,6 +95,7 @@ class Settings:
     replicas: int = 0
     ray_address: str | None = None
 
+    default_blend: tuple[str, ...] = ()  # adapters whose sum is registered as the default model at start-up
     aliases: tuple[str, ...] = ()  # pointed at the default model at start-up
 
     @property
