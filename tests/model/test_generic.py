@@ -2,6 +2,7 @@
 
 import json
 import shutil
+from unittest import mock
 
 import pytest
 import torch
@@ -40,6 +41,7 @@ def adapters_of(base, folder):
 
 
 @pytest.mark.parametrize("architecture", [*ATTENTION_ONLY, *STATEFUL])
+@mock.patch("transformers.integrations.bitnet.ActQuant.apply", torch.clone)  # see the next test
 @torch.compiler.set_stance("force_eager")  # BitNet's layers would each be compiled
 def test_a_mixed_batch_equals_peft_past_the_window_and_again_from_the_cache(bases, tmp_path, caplog, architecture):
     base = bases(architecture)
@@ -53,11 +55,20 @@ def test_a_mixed_batch_equals_peft_past_the_window_and_again_from_the_cache(base
         assert engine.stats().step_sequences > 2 * engine.stats().steps
         repeats = run_all(engine, again)
     assert [repeat.ends[0].cached for repeat in repeats] == [32, 0, 16, 0, 64]
-    tolerance = 0.1 if architecture == "bitnet" else 1e-3  # rounding activations to 8 bits magnifies the last place
     for index, (job, result, repeat) in enumerate(zip(jobs, results, repeats, strict=True)):
-        assert largest_error(models[index % 3], job, result) < tolerance
-        assert repeat.logprobs == pytest.approx([token.logprob for token in result.tokens[:4]], abs=tolerance)
-    assert largest_error(models[1], jobs[0], results[0]) > 2 * max(tolerance, 0.05), "a wrong adapter would be seen"
+        assert largest_error(models[index % 3], job, result) < 1e-3
+        assert repeat.logprobs == pytest.approx([token.logprob for token in result.tokens[:4]], abs=1e-3)
+    assert largest_error(models[1], jobs[0], results[0]) > 0.1, "a wrong adapter would be seen"
+
+
+@torch.compiler.set_stance("force_eager")
+def test_bitnet_is_near_peft_although_rounding_its_activations_to_8_bits_magnifies_the_last_place(bases, tmp_path):
+    base = bases("bitnet")
+    folder, other = adapters_of(base, tmp_path)
+    with real_engine(base) as engine:
+        (result,) = run_all(engine, [job := job_for(folder, prompt_of(70))])
+    right, wrong = (largest_error(reference(base, one), job, result) for one in (folder, other))
+    assert right < 0.1 and wrong > 0.2
 
 
 @pytest.mark.parametrize("cpu_kernel", KERNELS)

@@ -1,6 +1,7 @@
 """The generic runner's kernels and stores: C against torch, Triton against PEFT, and what windows save."""
 
 import logging
+from functools import partial
 from types import SimpleNamespace
 from unittest import mock
 
@@ -13,9 +14,10 @@ from adapter_hub.core.steps import BLOCK, Chunk
 from adapter_hub.model.batch import Batch
 from adapter_hub.model.kernels.interface import AttentionOptions
 from adapter_hub.model.kernels.native.kernel import instruction_set
-from adapter_hub.model.kernels.native.layer_kinds import NativeAttention, load_layer_kinds
+from adapter_hub.model.kernels.native.layer_kinds import NativeAttention, NativeNorm, load_layer_kinds, native_rope
 from adapter_hub.model.kernels.triton.launch import Launcher
 from adapter_hub.model.runners.generic.attention import AttentionLayer, KernelAttention
+from adapter_hub.model.runners.generic.fusing import fused_norms, gated_mlps, with_fused_rope
 from adapter_hub.model.runners.generic.sizing import plan_stores
 from adapter_hub.model.runners.generic.survey import Survey
 from adapter_hub.settings import GIB, Settings
@@ -58,6 +60,23 @@ def test_attention_reads_nothing_that_its_window_has_passed(kernel, window):
         batch = Batch([Chunk(0, job, job.prompt, start, end, blocks)]).in_window_store(window or 0, 7)
         parts.append(attention(store, attention.plan(batch), *(x[:, :, start:end] for x in qkv)))
     torch.testing.assert_close(torch.cat(parts, 1), by_the_definition(*qkv, options), atol=1e-5, rtol=0)
+
+
+@pytest.mark.parametrize(
+    ("architecture", "norms", "mlps", "ropes"),
+    [
+        pytest.param(*row, marks=needs_kernel("auto"))
+        for row in [("llama", 5, 2, 2), ("qwen3_5", 7, 2, 1), ("gemma3", 13, 0, 2), ("gpt_oss", 5, 0, 0)]
+    ],
+)
+def test_only_what_computes_the_same_is_fused(bases, architecture, norms, mlps, ropes):
+    """Gemma's MLP has GELU, and gpt-oss rotates with half as many cosines."""
+    model, library = reference(bases(architecture), None), load_layer_kinds(instruction_set("auto"))
+    linear = [module for module in model.modules() if isinstance(module, torch.nn.Linear)]
+    assert len(fused_norms(model, partial(NativeNorm, library))) == norms
+    assert len(gated_mlps(model, linear)) == mlps
+    attentions = [module for module in model.modules() if hasattr(module, "q_proj")]
+    assert len(with_fused_rope(attentions, partial(native_rope, library))) == ropes
 
 
 def test_windows_let_a_long_context_fit_in_a_fraction_of_the_memory():

@@ -1,9 +1,11 @@
-"""The generic runner's layers in C, on float32 tensors: attention and RMS norms."""
+"""The generic runner's layers in C, on float32 tensors: attention, RoPE and RMS norms."""
 
 import ctypes as c
 from array import array
+from collections.abc import Callable, Iterable
 from functools import cache
 from pathlib import Path
+from typing import Any
 
 import numpy as np
 import torch
@@ -14,6 +16,7 @@ from adapter_hub.model.kernels.interface import AttentionOptions
 from adapter_hub.model.kernels.native.kernel import build_library
 
 WIDTH = 16  # heads and norms must be multiples of this wide
+Rotate = Callable[..., tuple[Tensor, Tensor]]  # takes q and k as [1, heads, rows, dim], then the cosines and the sines
 
 
 class _Attention(c.Structure):
@@ -30,6 +33,7 @@ def load_layer_kinds(instructions: str) -> c.CDLL:
     library.hub_attend.argtypes = [pointer] * 5 + [c.c_int]
     library.hub_rms_norm.argtypes = [pointer] * 3 + [c.c_long, c.c_long, c.c_float, c.c_int]
     library.hub_delta_net.argtypes = [pointer] * 4 + [c.c_long] + [pointer] * 4 + [c.c_int]
+    library.hub_rotate.argtypes = [pointer] + [c.c_long] * 3 + [pointer, pointer, c.c_long, c.c_int]
     return library
 
 
@@ -37,6 +41,15 @@ def chunk_table(batch: Batch, places: list[int]) -> np.ndarray:
     """The kernel's `Chunk` for each."""
     parts = zip(batch.chunks, batch.first_rows, places, strict=True)
     return np.array([(row, chunk.size, chunk.start, place) for chunk, row, place in parts], np.int64)
+
+
+def _heads(parts: Iterable[Tensor]) -> "array[int]":
+    """The kernel's `Heads` for each."""
+    return array("q", [field for x in parts for field in (x.data_ptr(), *x.stride()[1:3])])
+
+
+def _is_plain(x: Tensor) -> bool:
+    return x.dtype is torch.float32 and x.stride(-1) == 1
 
 
 class _Tables:
@@ -69,11 +82,9 @@ class NativeAttention:
         )
 
     def __call__(self, store: Tensor, tables: _Tables, *qkv: Tensor) -> Tensor:
-        parts = [x if x.dtype is torch.float32 and x.stride(3) == 1 else x.float().contiguous() for x in qkv]
-        described = array("q", [0] * 9)
-        for index, x in enumerate(parts):
-            described[3 * index] = x.data_ptr()
-            _, described[3 * index + 1], described[3 * index + 2], _ = x.stride()
+        parts = [x if _is_plain(x) else x.float().contiguous() for x in qkv]
+        described = _heads(parts)
+        described.extend((0, 0, 0))  # no keys, unless they came
         out = parts[0].new_empty((1, tables.rows, self._heads, self._dim))
         if not self._attend(
             c.addressof(self._struct),
@@ -100,3 +111,20 @@ class NativeNorm:
         rows = x.numel() // size
         self._norm(x.data_ptr(), self._address, y.data_ptr(), rows, size, self._epsilon, torch.get_num_threads())
         return y
+
+
+def native_rope(library: c.CDLL, own: Rotate) -> Rotate:
+    """In place. Arguments of any other form go to the model's `own` function."""
+
+    def rotate(q: Tensor, k: Tensor, cos: Tensor, sin: Tensor, *more: Any, **named: Any) -> tuple[Tensor, Tensor]:
+        (_, heads, rows, dim), width = q.shape, cos.shape[-1]
+        is_usual = not more and not named and cos.shape == sin.shape == (1, rows, width) and width <= dim
+        if not (is_usual and all(map(_is_plain, (q, k, cos, sin))) and cos.is_contiguous() and sin.is_contiguous()):
+            return own(q, k, cos, sin, *more, **named)
+        both, threads = _heads((q, k)), torch.get_num_threads()
+        library.hub_rotate(
+            both.buffer_info()[0], heads, k.shape[1], rows, cos.data_ptr(), sin.data_ptr(), width, threads
+        )
+        return q, k
+
+    return rotate

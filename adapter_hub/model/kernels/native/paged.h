@@ -10,8 +10,6 @@ typedef struct {
     float scale, cap;
 } Attention;
 
-typedef struct { const float *data; int64_t head_stride, row_stride; } Heads;
-
 typedef struct {
     const Chunk *chunks;
     const int64_t *blocks, *last_visible; /* the latter for each row */

@@ -83,23 +83,30 @@ class PagedAttention:
         layers: dict[nn.Module, AttentionLayer],
         kernel_for: Callable[[AttentionLayer], LayerAttention],
         sizes: Capacity,
-        dtype: torch.dtype,
-        device: torch.device,
+        new_store: Callable[[int], Tensor],
     ) -> None:
-        owners = {
+        self._layers = {module: (layer, kernel_for(layer)) for module, layer in layers.items()}
+        self._sizes, self._new_store = sizes, new_store
+        self._lengths = {
             module: layer.kv_values * BLOCK * (sizes.window_blocks if layer.is_windowed else sizes.blocks)
             for module, layer in layers.items()
             if layer.owner is module
         }
-        self.store, self._sizes = torch.empty(sum(owners.values()), dtype=dtype, device=device), sizes
-        parts = dict(zip(owners, self.store.split(list(owners.values())), strict=True))
-        self._layers = {module: (layer, kernel_for(layer), parts[layer.owner]) for module, layer in layers.items()}
+        self.wake()
+
+    def wake(self) -> None:
+        lengths = list(self._lengths.values())
+        self._stores = dict(zip(self._lengths, self._new_store(sum(lengths)).split(lengths), strict=True))
+
+    def sleep(self) -> None:
+        self._stores = {}
 
     def plan(self, batch: Batch) -> Attend:
         sizes, plans = self._sizes, {}
 
         def attend(module: nn.Module, q: Tensor, k: Tensor, v: Tensor, *_: Any, **__: Any) -> Tensor:
-            layer, kernel, store = self._layers[module]
+            layer, kernel = self._layers[module]
+            store = self._stores[layer.owner]
             if (kind := (layer.is_windowed, layer.heads, layer.kv_heads, layer.dim)) not in plans:
                 own = batch.in_window_store(sizes.window, sizes.window_blocks) if layer.is_windowed else batch
                 plans[kind] = kernel.plan(own)

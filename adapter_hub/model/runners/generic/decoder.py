@@ -14,8 +14,10 @@ from adapter_hub.model.adapters.routed import RoutedLoras
 from adapter_hub.model.batch import Batch
 from adapter_hub.model.device import upload
 from adapter_hub.model.runners.generic.attention import PagedAttention, attending_with
+from adapter_hub.model.runners.generic.fusing import Forwards
 from adapter_hub.model.runners.generic.kernels import FlatMixer, LayerKinds
 from adapter_hub.model.runners.generic.projections import Projections
+from adapter_hub.model.runners.generic.stand_ins import StandIns
 from adapter_hub.model.runners.generic.state import RunningStates, StateStep
 from adapter_hub.model.runners.generic.survey import Survey
 from adapter_hub.model.runners.packed import PackedRunner
@@ -33,15 +35,16 @@ class GenericDecoder:
         self.model, self._projections = survey.decoder, projections
         self._embedding = self.model.get_input_embeddings()
         self._scale, self._device = embedding_scale(self._embedding), self._embedding.weight.device
-        self._attention = PagedAttention(survey.attention, kinds.attention, stores, kinds.storage, self._device)
+        self._attention = PagedAttention(survey.attention, kinds.attention, stores, kinds.new_store)
         self._states = RunningStates(survey.mixers, stores.states, self._device)
         self._numbers = {stem: number for number, stem in enumerate(survey.projections)}
-        self._forwards: dict[nn.Module, Callable[..., Tensor]] = {
+        forwards: Forwards = {
             module: partial(self._project, number) for number, module in enumerate(survey.projections.values())
         }
-        self._forwards |= {module: partial(self._mix_in_groups, module, module.forward) for module in survey.mixers}
-        self._forwards |= {module: partial(self._mix_flat, module, mixer) for module, mixer in kinds.mixers.items()}
-        self._forwards |= kinds.norms
+        forwards |= {module: partial(self._adapted, call) for module, call in kinds.adapted.items()}
+        forwards |= {module: partial(self._mix_in_groups, module, module.forward) for module in survey.mixers}
+        forwards |= {module: partial(self._mix_flat, module, mixer) for module, mixer in kinds.mixers.items()}
+        self._stand_ins = StandIns(self.model, forwards | kinds.forwards)
         # The model's code passes none of these down to its modules, so they are kept here during a step.
         self._adapted_rows: Any = None
         self._state_step: StateStep | None = None
@@ -59,10 +62,12 @@ class GenericDecoder:
         self._routed.evict(digest)
 
     def sleep(self) -> None:
-        give_back([self._attention.store, *self._states.stores])
+        self._attention.sleep()
+        give_back(self._states.stores)
 
     def wake(self) -> None:
-        take_back([self._attention.store, *self._states.stores])
+        self._attention.wake()
+        take_back(self._states.stores)
 
     @torch.inference_mode()  # most of a short step is torch's cost for each call, which this lowers
     def forward(self, x: Tensor, batch: Batch) -> Tensor:
@@ -73,10 +78,14 @@ class GenericDecoder:
         }
         if any(chunk.image_rows for chunk in batch.chunks):
             show_images(batch, x, arguments)
-        forwards = self._forwards | {self._embedding: lambda _: x} | self._routed.forwards(batch.spans)
+        forwards = {self._embedding: lambda _: x} | self._routed.forwards(batch.spans)
         self._adapted_rows, self._state_step = self._projections.plan(batch.spans), self._states.begin(batch)
         try:
-            with with_forwards(forwards), attending_with(self._attention.plan(batch), self.model.config):
+            with (
+                self._stand_ins.in_place(),
+                with_forwards(forwards),
+                attending_with(self._attention.plan(batch), self.model.config),
+            ):
                 return self.model(**arguments, use_cache=False).last_hidden_state[0]
         finally:
             self._adapted_rows = self._state_step = None  # they hold adapters, and their jobs' leases
@@ -85,6 +94,9 @@ class GenericDecoder:
     def _project(self, number: int, x: Tensor) -> Tensor:
         y = self._projections.project(number, x.reshape(-1, x.shape[-1]), self._adapted_rows)
         return y.view(*x.shape[:-1], -1)
+
+    def _adapted(self, call: Callable[[Tensor, Any], Tensor], x: Tensor) -> Tensor:
+        return call(x, self._adapted_rows)
 
     def _mix_flat(self, module: nn.Module, mixer: FlatMixer, hidden_states: Tensor, *_: Any, **__: Any) -> Tensor:
         assert self._state_step

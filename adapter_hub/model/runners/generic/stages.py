@@ -81,8 +81,9 @@ class GenericStages:
         weights, compact = [weight_of(module) for module in self._modules], self._settings.dtype == "auto"
         base = self._native_base = NativeBase(instructions, compact, weights, weight_of(self._head), self._info.tied)
         rounding = ", float16 adapters" * compact + " and KV" * (storage == torch.float16) + base.rounding
-        kinds = native_kinds(self._survey, instructions, storage)
-        return self._runner(f"{instructions} kernel", NativeProjections(self._modules, base), kinds, plan, rounding)
+        projections = NativeProjections(self._modules, base)
+        kinds = native_kinds(self._survey, instructions, storage, projections)
+        return self._runner(f"{instructions} kernel", projections, kinds, plan, rounding)
 
     def _drop_repacked(self) -> None:
         """The model lives on in this runner, and would hold its 4-bit weights a second time."""

@@ -26,7 +26,7 @@ def triton_kinds(launcher: Launcher, like: Tensor, context: int) -> LayerKinds:
         kernel = TritonAttention(launcher, layer.heads, layer.kv_heads, context) if layer.dim <= _WIDEST_HEAD else None
         return KernelAttention(layer, like.device, kernel)
 
-    return LayerKinds(attention, like.dtype)
+    return LayerKinds(attention, like.new_empty)
 
 
 class TritonProjections(TorchProjections):
