@@ -48,6 +48,12 @@ class Batch:
         batch._blocks = [chunk.window_blocks or [block % size for block in chunk.blocks] for chunk in self.chunks]
         return batch
 
+    def causal(self) -> "Batch":
+        """The same step for layers in which an image's rows do not see each other."""
+        batch = Batch(self.chunks, self.padded)
+        batch.last_visible = self.positions
+        return batch
+
     @property
     def tokens(self) -> list[int]:
         return [token for chunk in self.chunks for token in chunk.tokens]

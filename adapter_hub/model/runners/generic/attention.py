@@ -42,6 +42,7 @@ class AttentionLayer:
     options: AttentionOptions
     owner: nn.Module  # whose keys and values it reads: its own, or an earlier layer's
     is_windowed: bool = False  # those lie in the window store
+    is_causal: bool = False  # even within an image, as Gemma 4's full attention is
 
     @property
     def kv_values(self) -> int:
@@ -107,9 +108,9 @@ class PagedAttention:
         def attend(module: nn.Module, q: Tensor, k: Tensor, v: Tensor, *_: Any, **__: Any) -> Tensor:
             layer, kernel = self._layers[module]
             store = self._stores[layer.owner]
-            if (kind := (layer.is_windowed, layer.heads, layer.kv_heads, layer.dim)) not in plans:
+            if (kind := (layer.is_windowed, layer.is_causal, layer.heads, layer.kv_heads, layer.dim)) not in plans:
                 own = batch.in_window_store(sizes.window, sizes.window_blocks) if layer.is_windowed else batch
-                plans[kind] = kernel.plan(own)
+                plans[kind] = kernel.plan(own.causal() if layer.is_causal and not own.is_causal else own)
             return kernel(store, plans[kind], q, k, v) if layer.owner is module else kernel(store, plans[kind], q)
 
         return attend

@@ -95,7 +95,8 @@ class _AttentionRecorder:
         )
         owner = next((earlier for keys, earlier in self._keys if keys is k), module)
         self._keys.append((k, owner))
-        self.layers[module] = AttentionLayer(q.shape[1], k.shape[1], k.shape[3], options, owner)
+        is_causal = not window and getattr(self._config, "use_bidirectional_attention", None) == "vision"
+        self.layers[module] = AttentionLayer(q.shape[1], k.shape[1], k.shape[3], options, owner, is_causal=is_causal)
         return q.transpose(1, 2)
 
 
