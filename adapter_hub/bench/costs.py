@@ -1,20 +1,15 @@
 """The hub against itself: what a swap, a large catalog and ten times the load cost."""
 
 import asyncio
-import os
 import random
-import re
 import statistics
-import subprocess
-import sys
 import tempfile
 import time
-from collections.abc import Iterator
-from contextlib import contextmanager
 from pathlib import Path
 
 from adapter_hub.bench.adapters import projections, register, write_adapter
 from adapter_hub.bench.driver import Target
+from adapter_hub.bench.starting import hub_command, started
 from adapter_hub.bench.workloads import Call, word_lists
 from adapter_hub.client import Client, Json
 from adapter_hub.errors import HubError
@@ -87,24 +82,6 @@ def growth(client: Client, hub: Target) -> Json:
     return figures
 
 
-@contextmanager
-def _own_hub(base: Json, data_dir: Path) -> Iterator[tuple[Client, float]]:
-    flags = ["--base", base["source"], "--loader", base["loader"], "--data-dir", str(data_dir), "--port", "0"]
-    environment = {name: value for name, value in os.environ.items() if not name.startswith("ADAPTER_HUB_")}
-    began = time.perf_counter()
-    command = [sys.executable, "-m", "adapter_hub", "serve", *flags, "--kv-memory", "1GiB"]
-    with subprocess.Popen(
-        command, stdout=subprocess.PIPE, stderr=subprocess.DEVNULL, text=True, env=environment
-    ) as hub:
-        try:
-            url = next((found[0] for line in hub.stdout or () if (found := re.search(r"http://\S+", line))), None)
-            if url is None:
-                raise HubError(f"A second hub could not start here. Try: {' '.join(command)}")
-            yield Client(url), time.perf_counter() - began
-        finally:
-            hub.terminate()
-
-
 def catalog(client: Client, hub: Target) -> Json:
     """Starts hubs of its own, on a catalog of 10 small adapters and then of 1,000."""
     base = client.get("/admin/status")["bases"][0]
@@ -113,11 +90,13 @@ def catalog(client: Client, hub: Target) -> Json:
     with tempfile.TemporaryDirectory() as scratch:
         data_dir, folder = Path(scratch, "data"), Path(scratch, "adapter")
         for first, count in ((0, 10), (10, 1000)):
-            with _own_hub(base, data_dir) as (own, _):
+            with started(hub_command(base, data_dir)) as server:
+                own = Client(server.url)
                 for index in range(first, count):
                     register(own, write_adapter(folder, base["source"], modules, 4, index), f"many-{index}")
-            with _own_hub(base, data_dir) as (own, seconds):
-                figures[f"start_up_s_with_{count}"] = seconds
+            with started(hub_command(base, data_dir)) as server:
+                own = Client(server.url)
+                figures[f"start_up_s_with_{count}"] = server.first_token_s
                 samples = [_first_token_ms(own, "many-0") for _ in range(100)]
                 figures[f"request_ms_with_{count}"] = statistics.median(samples)
                 visits = [_first_token_ms(own, f"many-{index}") for index in range(count)]

@@ -2,12 +2,14 @@
 
 import asyncio
 import json
+import re
 import statistics
 import time
 from collections.abc import Iterator
 from contextlib import suppress
 from dataclasses import dataclass, field
 from itertools import pairwise
+from pathlib import Path
 from urllib.parse import urlsplit
 
 import httpx
@@ -47,13 +49,30 @@ class Target:
     def __init__(self, url: str, headers: dict[str, str] | None = None) -> None:
         self.url, self._headers = url.rstrip("/").removesuffix("/v1"), headers or {}
         self._process = _listening_process(self.url)
+        self._helpers = self._process.children(recursive=True) if self._process else []
+        self.is_local = self._process is not None
         try:  # llama-server takes adapters by their index, in a field of its own
             self._is_llama = httpx.get(f"{self.url}/lora-adapters", headers=self._headers, trust_env=False).is_success
         except httpx.TransportError as error:
             raise Unreachable(f"Nothing answers at {url} ({error}). Start that server first.") from error
 
     def memory_mib(self) -> float | None:
-        return self._process.memory_info().rss / MIB if self._process else None
+        """Resident, with its helper processes."""
+        if not self._process:
+            return None
+        total = self._process.memory_info().rss
+        for helper in self._helpers:
+            with suppress(psutil.Error):
+                total += helper.memory_info().rss
+        return total / MIB
+
+    def highest_memory_mib(self) -> float | None:
+        """Of the main process since it started, loading included. Only Linux keeps it."""
+        with suppress(OSError):
+            status = Path(f"/proc/{self._process.pid}/status").read_text() if self._process else ""
+            if found := re.search(r"VmHWM:\s*(\d+)", status):
+                return int(found[1]) / 1024
+        return None
 
     def connect(self) -> httpx.AsyncClient:
         limits = httpx.Limits(max_connections=None, max_keepalive_connections=0)

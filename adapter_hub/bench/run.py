@@ -11,10 +11,12 @@ from adapter_hub.bench import costs
 from adapter_hub.bench.adapters import register
 from adapter_hub.bench.driver import Target
 from adapter_hub.bench.hostile import hostile
+from adapter_hub.bench.peaks import Weights, measure_peaks, shares
+from adapter_hub.bench.starting import start
 from adapter_hub.bench.workloads import WARM_UP, WORKLOADS
 from adapter_hub.client import Client, Json, adapter_path
 
-_COSTS = {"swap": costs.swap, "growth": costs.growth, "catalog": costs.catalog}
+_COSTS = {"swap": costs.swap, "growth": costs.growth, "catalog": costs.catalog, "start": start}
 KNOWN = (*WORKLOADS, *_COSTS, "hostile")
 
 
@@ -25,7 +27,16 @@ def _median(runs: list[Json]) -> Json:
     return figures | {"rounds": [round(run["tokens_per_second"], 1) for run in runs]}
 
 
-def _compare(targets: dict[str, Target], names: list[str], rounds: int, say: Callable[[str], None]) -> Json:
+def _work_done(client: Client) -> Json:
+    stats = client.get("/admin/status")["bases"][0]["stats"]
+    tokens, wasted = stats["generated_tokens"], stats["drafted_tokens"] - stats["accepted_tokens"]
+    rows = stats["prompt_tokens"] - stats["cached_tokens"] + tokens + wasted
+    return {"steps": stats["steps"], "rows": rows, "tokens": tokens}
+
+
+def _compare(
+    client: Client, targets: dict[str, Target], names: list[str], rounds: int, say: Callable[[str], None]
+) -> Json:
     rng = random.Random()
     runs: dict[str, dict[str, list[Json]]] = {name: {server: [] for server in targets} for name in names}
     warm_up = WARM_UP.calls(rng)
@@ -35,7 +46,10 @@ def _compare(targets: dict[str, Target], names: list[str], rounds: int, say: Cal
         for name in names:
             calls = WORKLOADS[name].calls(rng)
             for server, target in targets.items():
+                before = _work_done(client)
                 runs[name][server].append(run := asyncio.run(target.run(calls, WORKLOADS[name].clients)))
+                if server == "hub":
+                    run |= {key: count - before[key] for key, count in _work_done(client).items()}
                 say(f"round {number}, {name}, {server}: {run['tokens_per_second']:.1f} tokens/s")
     results = {name: {server: _median(own) for server, own in servers.items()} for name, servers in runs.items()}
     for servers in results.values():
@@ -52,7 +66,8 @@ def run_benchmark(
     rounds: int,
     say: Callable[[str], None],
 ) -> Json:
-    base = client.get("/admin/status")["bases"][0]
+    status = client.get("/admin/status")
+    base = status["bases"][0]
     hub = Target(client.url, client.headers)
     targets = {"hub": hub} | {name: Target(url) for name, url in peers.items()}
     present = {adapter["name"] for adapter in client.get("/admin/adapters")["data"]}
@@ -61,11 +76,25 @@ def run_benchmark(
             if folder.name not in present:
                 register(client, folder)
                 cleanup.callback(client.call, "DELETE", adapter_path(folder.name))
-        results = _compare(targets, [name for name in names if name in WORKLOADS], rounds, say)
+        results = _compare(client, targets, [name for name in names if name in WORKLOADS], rounds, say)
         itself = {name: _COSTS[name](client, hub) for name in names if name in _COSTS}
         hostile_report = hostile(client, hub, say) if "hostile" in names else None
     if {"mixed", "same"} <= results.keys():
         mixed, same = (results[name]["hub"]["tokens_per_second"] for name in ("mixed", "same"))
         itself["batching"] = {"mixed_over_same": mixed / same}
+    # Last, so that torch's threads are not about while the servers are timed.
+    peaks = measure_peaks(base) if results and hub.is_local and base["device"] == "cpu" else None
+    if peaks:
+        weights = Weights.of(base, client.get("/admin/modules")["modules"])
+        for servers in results.values():
+            servers["hub"] |= shares(peaks, weights, servers["hub"])
     described = {key: base[key] for key in ("source", "device", "precision", "runner")}
-    return {"hub": described, "workloads": results, "against_itself": itself, "hostile": hostile_report}
+    return {
+        "hub": described,
+        "start_up_s": status.get("start_seconds"),
+        "highest_memory_mib": {server: target.highest_memory_mib() for server, target in targets.items()},
+        "peaks": peaks,
+        "workloads": results,
+        "against_itself": itself,
+        "hostile": hostile_report,
+    }

@@ -14,8 +14,21 @@ def _print_workloads(results: dict[str, dict[str, dict[str, Any]]]) -> None:
         for server, figures in servers.items():
             ratio, memory = figures.get("hub_ratio"), figures["peak_memory_mib"]
             timing = (f"{figures[key]:.1f}" for key in ("tokens_per_second", "first_token_ms", "between_tokens_ms"))
-            rows.append((workload, server, *timing, memory and f"{memory:.0f}", ratio and f"{ratio:.2f}x"))
-    print_table(("workload", "server", "tokens/s", "first token ms", "between ms", "peak MiB", "hub / this"), rows)
+            shares = (figures.get(key) and f"{figures[key]:.0%}" for key in ("bandwidth_share", "arithmetic_share"))
+            rows.append((workload, server, *timing, memory and f"{memory:.0f}", ratio and f"{ratio:.2f}x", *shares))
+    measures = ("tokens/s", "first token ms", "between ms", "peak MiB", "hub / this", "of bandwidth", "of arithmetic")
+    print_table(("workload", "server", *measures), rows)
+
+
+def _machine_facts(report: dict[str, Any]) -> dict[str, str]:
+    highest = (f"{server} {size:.0f} MiB" for server, size in report["highest_memory_mib"].items() if size)
+    facts = {"start-up": report["start_up_s"] and f"{report['start_up_s']:.1f} s", "most memory": ", ".join(highest)}
+    if peaks := report["peaks"]:
+        facts["bandwidth"] = f"{peaks['bytes_per_second'] / 1e9:.1f} GB/s"
+        facts["arithmetic"] = f"{peaks['operations_per_second'] / 1e9:.0f} GOP/s in {peaks['arithmetic']}"
+    elif report["workloads"]:
+        facts["peaks"] = "measured only for a hub on this machine's CPU"
+    return facts
 
 
 def _print_hostile(report: dict[str, Any]) -> None:
@@ -33,7 +46,7 @@ def _print_hostile(report: dict[str, Any]) -> None:
 
 
 def _print_report(report: dict[str, Any]) -> None:
-    print_facts(report["hub"])
+    print_facts(report["hub"] | _machine_facts(report))
     if report["workloads"]:
         _print_workloads(report["workloads"])
     for section, figures in report["against_itself"].items():
@@ -49,7 +62,7 @@ def bench(
         typer.Option(metavar="NAME=URL", help="Another server with the same adapters. Repeatable."),
     ] = None,
     workloads: Annotated[
-        str, typer.Option(help="Also: draft, novel, growth, swap, catalog and hostile. See docs/performance.md.")
+        str, typer.Option(help="Also: start, draft, novel, growth, swap, catalog, hostile. See docs/performance.md.")
     ] = "mixed,same,solo,sweep",
     rounds: Annotated[int, typer.Option(min=1, help="Each figure is the median of this many.")] = 3,
     adapters: Annotated[
