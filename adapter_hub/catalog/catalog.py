@@ -10,7 +10,8 @@ from typing import Any
 import msgspec
 
 from adapter_hub.catalog import pruning
-from adapter_hub.catalog.aliases import Target, aliases_of, save_alias, spell, targets_of
+from adapter_hub.catalog.alias_changes import check_unshared, point_alias, target_of
+from adapter_hub.catalog.aliases import aliases_of
 from adapter_hub.catalog.contents import add_content, drop_unused_contents
 from adapter_hub.catalog.descriptions import AliasRecord
 from adapter_hub.catalog.expectations import NOTHING, Expectation, version_digest
@@ -20,7 +21,7 @@ from adapter_hub.catalog.names import BASE, check_alias
 from adapter_hub.catalog.records import Records, decode_settings, find_adapter
 from adapter_hub.catalog.traffic import TrafficStore
 from adapter_hub.core.models import Report
-from adapter_hub.errors import BadRequest, ClientLeft, Conflict, NotFound
+from adapter_hub.errors import ClientLeft, Conflict, NotFound
 from adapter_hub.folders.files import WEIGHTS
 from adapter_hub.folders.intake import Staged
 
@@ -47,17 +48,6 @@ def _find_checked(db: Connection, reference: str, expect: Expectation) -> tuple[
     return name, version
 
 
-def _target_of(db: Connection, alias: str) -> str | None:
-    return spell(targets_of(db, alias))
-
-
-def _check_unshared(db: Connection, name: str) -> None:
-    """An adapter's aliases go with it, unless they serve other models too."""
-    for alias, targets in aliases_of(db, name).items():
-        if any(target.name != name for target in targets):
-            raise Conflict(f"{name} has a share of the alias {alias} ({spell(targets)}). Move that alias first.")
-
-
 class Catalog(DataFolder):
     def __init__(self, data_dir: Path) -> None:
         super().__init__(data_dir)
@@ -80,7 +70,7 @@ class Catalog(DataFolder):
     ) -> Registered:
         """With `promote`, the last adapter becomes current. `cancelled` is asked just before the commit."""
         with self.change(blob for staged, _ in proven for blob in staged.blobs.values()) as db:
-            if _target_of(db, name):
+            if target_of(db, name):
                 raise Conflict(f"{name} is an alias. Remove the alias, or choose another name.", "name")
             expect.check_adapter(db, name)
             db.execute("INSERT OR IGNORE INTO adapters VALUES (?, '{}', NULL, 0, ?)", (name, time.time()))
@@ -171,30 +161,12 @@ class Catalog(DataFolder):
     ) -> AliasRecord:
         check_alias(alias)
         with self.change() as db:
-            if db.execute("SELECT 1 FROM adapters WHERE name = ?", (alias,)).fetchone():
-                raise Conflict(f"{alias} is an adapter's name. Choose another alias.", "alias")
-            targets: dict[str, Target] = {}
-            for reference, weight in weights:
-                name, version = (None, None) if reference is None else find_adapter(db, reference)
-                if "@" in alias and alias.partition("@")[0] != name:
-                    raise Conflict(f"{alias} would point at {name or BASE}. Use a plain alias for that.", "alias")
-                if str(target := Target(name, version, weight)) in targets:
-                    raise BadRequest(f"Two of the targets are {target}. Give it once.", "targets")
-                if weight and len(weights) > 1 and name and not (version or current_of(db, name)):
-                    raise Conflict(f"{name} has no current version, so its share would fail. Give {name}@N.", "targets")
-                targets[str(target)] = target
-            expect.check_alias(alias, previous := _target_of(db, alias))
-            if len(targets) > 1:
-                expect.allow_only("target")
-            expect.check_version(db, name, version or current_of(db, name))
-            save_alias(db, alias, list(targets.values()))
-            shares = {spelled: target.weight for spelled, target in targets.items()}
-            return AliasRecord(alias, _target_of(db, alias) or "", previous, shares)
+            return point_alias(db, alias, weights, expect)
 
     def remove_alias(self, alias: str, expect: Expectation = NOTHING) -> None:
         expect.allow_only("target")
         with self.change() as db:
-            if (target := _target_of(db, alias)) is None:
+            if (target := target_of(db, alias)) is None:
                 raise NotFound(f"There is no alias {alias[:200]!r}. GET /admin/aliases lists them.")
             expect.check_alias(alias, target)
             db.execute("DELETE FROM aliases WHERE alias = ?", (alias,))
@@ -203,11 +175,11 @@ class Catalog(DataFolder):
         """Deletes an adapter, or one version of it. Returns the digests that nothing refers to any more."""
         with self.change() as db:
             name, version = _find_checked(db, reference, expect)
-            if _target_of(db, reference):
+            if target_of(db, reference):
                 raise Conflict(f"{reference} is an alias of {name}. Remove the alias, or delete {name} by name.")
             count = db.execute("SELECT count(*) FROM versions WHERE name = ?", (name,)).fetchone()[0]
             if version is None or count == 1:
-                _check_unshared(db, name)
+                check_unshared(db, name)
                 db.execute("DELETE FROM adapters WHERE name = ?", (name,))
             else:
                 aliases = db.execute("SELECT alias FROM alias_targets WHERE name = ? AND version = ?", (name, version))

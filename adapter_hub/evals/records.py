@@ -11,6 +11,7 @@ from adapter_hub.evals.tables import table_records
 
 Record = tuple[int, Any]  # a value, or the ValueError that stands in its place
 _SPACE = re.compile(r"[\s\ufeff]*")  # joined files keep each part's byte-order mark
+_FENCE = re.compile(r"\s*```\w*\n")
 _WRAPPER = re.compile(r'\{\s*"(?:data|rows|examples|records|train|test|validation)"\s*:\s*(?=\[)')
 
 
@@ -25,6 +26,8 @@ def read_records(raw: bytes, filename: str) -> Iterator[Record]:
             f'{filename} line {line} is not UTF-8. Save the file as UTF-8 (in Excel, "CSV UTF-8").'
         ) from error
     text = re.sub(r"\r+\n|\r", "\n", text)
+    if (fence := _FENCE.match(text)) and (body := text.rstrip()).endswith("\n```"):  # copied from a chat
+        text = "\n" * fence[0].count("\n") + body[fence.end() : -3]
     start = text.lstrip()[:1]
     is_json = filename.lower().endswith((".json", ".jsonl", ".ndjson")) or (
         start in ("{", "[") and not filename.lower().endswith((".csv", ".tsv"))

@@ -14,7 +14,7 @@ from adapter_hub.evals.datasets import decode_examples
 from adapter_hub.evals.examples import Example, spell_reply
 from adapter_hub.evals.metrics import Result, change, compare, measure, metrics_for
 from adapter_hub.evals.plans import NO_BASELINE, RunPlan
-from adapter_hub.evals.scores import ScoredRow, Scores, Scoring, scoring_with
+from adapter_hub.evals.scores import Scores, Scoring
 
 Json = dict[str, Any]
 _PAGE = 2000
@@ -54,18 +54,6 @@ def _progress(row: Row, plan: RunPlan, checked: Mapping[str, int]) -> Json:
 def overview(store: EvalStore, checked: Mapping[str, int]) -> list[Json]:
     runs = ((row, RunPlan.decode(row["plan"])) for row in store.runs())
     return [_progress(row, plan, checked) | {"models": list(plan.models)} for row, plan in runs]
-
-
-def add_scores(store: EvalStore, run_id: str, scorer: str, rows: list[ScoredRow], afresh: bool) -> None:
-    """Another scorer's numbers replace all that were there."""
-    samples = RunPlan.decode(store.run(run_id)["plan"]).samples
-
-    def update(stored: str | None) -> tuple[str, bool]:
-        known = Scoring.decode(stored)
-        known = known if known and known.scorer == scorer and not afresh else None
-        return msgspec.json.encode(scoring_with(known, scorer, rows, samples)).decode(), bool(known)
-
-    store.add_scores(run_id, [(row.model, row.row, msgspec.json.encode(row.scores).decode()) for row in rows], update)
 
 
 class Report:

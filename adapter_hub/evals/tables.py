@@ -55,7 +55,7 @@ def _find_header(lines: list[str]) -> _Header | None:
 def _rows(lines: list[str], header: _Header) -> Iterator[tuple[int, list[str] | ValueError]]:
     reader = csv.reader(
         io.StringIO("\n".join(lines[header.at + 1 :]), newline=""),
-        delimiter=header.delimiter,
+        delimiter=header.delimiter if len(header.names) > 1 else "\x1f",  # one column is saved with its commas bare
         # A space after the header's delimiter makes one in the rows layout too, and not text.
         skipinitialspace=f"{header.delimiter} " in lines[header.at],
         strict=True,

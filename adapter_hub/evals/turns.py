@@ -73,7 +73,7 @@ def as_structure(value: Any, kind: type, what: str) -> Any:
 def _call(original: Any) -> Json:
     """As OpenAI nests it, or bare. Its arguments may be JSON in a string."""
     function = (original.get("function") or original) if isinstance(original, dict) else None
-    if not isinstance(function, dict) or not isinstance(function.get("name"), str):
+    if not isinstance(function, dict) or not isinstance(function.get("name"), str) or not function["name"]:
         raise ValueError("one of its tool calls has no function's name")
     arguments = function.get("arguments", function.get("parameters")) or {}
     if isinstance(arguments, str):

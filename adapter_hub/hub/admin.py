@@ -40,6 +40,7 @@ class Admin:
         self._catalog, self._records = hub.catalog, hub.catalog.records
         self.listing, self.pins = Listing(hub), Pins(hub)
         self._catalog.traffic.log.start()
+        self._from_operator: set[str] = set()  # never pruned, or a restart would bring them back as current
 
     @asynccontextmanager
     async def workspace(self) -> AsyncIterator[Path]:
@@ -73,6 +74,8 @@ class Admin:
         settings = (present or ModelSettings()).changed(changes)
         if source.from_operator and await asyncio.to_thread(self._records.has_version, name, staged[-1].digest):
             promote = False  # a restart must not undo a promotion
+        if source.from_operator:
+            self._from_operator.add(staged[-1].digest)
         try:
             proven = [(one, await prove(self._hub, name, one, settings)) for one in staged]
             for _, report in proven:
@@ -125,7 +128,7 @@ class Admin:
         """Applies `keep_versions`. A version that is in use now goes at a later change."""
         if not (keep := record.settings.keep_versions) or record.version_count <= keep:
             return record
-        in_use = self._models.in_use() | {record.digest}
+        in_use = self._models.in_use() | self._from_operator | {record.digest}
         removed, unused = await asyncio.to_thread(self._catalog.prune, record.name, keep, in_use)
         for digest in unused:
             self._models.forget(digest)

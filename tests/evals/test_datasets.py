@@ -79,15 +79,16 @@ def test_a_title_called_conversations_is_told_from_a_column_called_so():
 @pytest.mark.parametrize(
     ("name", "content"),
     [
-        ("a.jsonl", '{"prompt": "Why?"}\n{"messages": [{"role": "user", "content": "question"}]}'),
-        ("a.csv", "Held out\n\nPrompt\nWhy?\nquestion\n"),
-        ("a.csv", "Question\nid;Prompt\n1;Why?\n2;question\n"),
-        ("a.csv", "prompt,completion\nWhy?,\nquestion\n"),
+        ("a.jsonl", '{"prompt": "So, why?"}\n{"messages": [{"role": "user", "content": "question"}]}'),
+        ("a.csv", "Held out\n\nPrompt\nSo, why?\nquestion\n"),
+        ("a.csv", '```csv\nprompt\n"So, why?"\nquestion\n```\n'),
+        ("a.csv", "Question\nid;Prompt\n1;So, why?\n2;question\n"),
+        ("a.csv", 'prompt,completion\n"So, why?",\nquestion\n'),
     ],
 )
 def test_a_row_may_be_a_prompt_alone(name, content):
     examples = read_dataset(content.encode(), name)
-    assert [(e.messages[0]["content"], e.expected) for e in examples] == [("Why?", None), ("question", None)]
+    assert [(e.messages[0]["content"], e.expected) for e in examples] == [("So, why?", None), ("question", None)]
 
 
 def test_tool_calls_read_the_same_from_openai_and_sharegpt():
@@ -124,7 +125,6 @@ def chat_with(**more):
         ("a.jsonl", '{"text": "A whole training text."}', "line 1: it has no prompt"),
         ("a.jsonl", chat_with(completion="another"), "at most one reply"),
         ("a.jsonl", '{"messages": [{"role": "assistant", "tool_calls": [{}]}]}', "no function's name"),
-        ("a.csv", "prompt\nHello, you\n", "none for ' you'"),
         ("a.jsonl", '{"prompt": "p", "completion": "a", "output": "b"}', "line 1: it has both completion and output"),
         ("a.jsonl", '{"prompt": "p", "completion": "a", "completion": "b"}', "two different values"),
         ("a.jsonl", '{"prompt": "p", "completion": {"a": 1}}', "not text"),

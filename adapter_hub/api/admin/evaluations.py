@@ -20,8 +20,10 @@ from adapter_hub.evals.datasets import read_dataset
 from adapter_hub.evals.examples import Example
 from adapter_hub.evals.exports import MEDIA_TYPES, write
 from adapter_hub.evals.plans import Decoding
-from adapter_hub.evals.reports import Report, add_scores, overview
-from adapter_hub.evals.runs import Evaluations, RunRequest
+from adapter_hub.evals.reports import Report, overview
+from adapter_hub.evals.requests import RunRequest
+from adapter_hub.evals.runs import Evaluations
+from adapter_hub.evals.score_intake import add_scores
 from adapter_hub.evals.scores import ScoredRow
 from adapter_hub.settings import MAX_CHOICES
 
