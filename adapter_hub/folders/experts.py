@@ -1,5 +1,6 @@
 """LoRA on a base's experts and routers: where each tensor belongs, and one pair of matrices for each expert."""
 
+import math
 import re
 from collections import defaultdict
 from collections.abc import Callable
@@ -8,12 +9,33 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from adapter_hub.core.adapters import AdaptedModule, BaseInfo, BaseParameter, Manifest, TensorRef
+from adapter_hub.core.adapters import AdaptedModule, BaseInfo, BaseParameter, Manifest, Role, TensorRef
+from adapter_hub.errors import AdapterRefused
+from adapter_hub.folders.config import LoraConfig
+from adapter_hub.folders.expert_keys import BY_EXPERT, b_layout
+from adapter_hub.folders.tensor_file import expect_shape
 
 # As transformers 4 and Mixtral named one expert's modules, and as Unsloth does for gpt-oss in 4 bits.
 _ONE_EXPERT = re.compile(r"(.*experts)\.(?:(\d{1,6})\.(\w+)|(\w+)s\.(\d{1,6}))")
 _MIXTRAL = {"w1": "gate_proj", "w3": "up_proj", "w2": "down_proj"}
 _HALVES = ("gate_proj", "up_proj")
+
+
+def read_parameter(
+    stem: str, path: str, tensors: dict[Role, TensorRef], config: LoraConfig, raw_config: dict[str, Any]
+) -> AdaptedModule:
+    """All experts' pairs are packed along the rank: A is [experts * rank, in], and B [out, experts * rank]."""
+    if tensors.keys() != {"a", "b"}:
+        raise AdapterRefused(f"{path} must have a lora_A and a lora_B, and nothing else. Save the adapter again.")
+    is_router = path.endswith(".weight")
+    rank, scale = config.rank_and_scale((path, *(start + stem + ".weight" * is_router for start in ("model.", ""))))
+    experts = 1 if is_router else max(1, math.prod(tensors["a"].shape[:1]) // rank)
+    expect_shape(tensors["a"], (experts * rank, None))
+    expect_shape(tensors["b"], (None, experts * rank))
+    by_expert = not is_router and b_layout(raw_config, stem.rpartition(".")[2]) == BY_EXPERT
+    return AdaptedModule(
+        tensors, rank, scale, is_parameter=True, experts=0 if is_router else experts, by_expert=by_expert
+    )
 
 
 class Place(NamedTuple):

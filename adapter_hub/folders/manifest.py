@@ -1,6 +1,5 @@
 """Maps every tensor to a module and a role, or refuses the adapter."""
 
-import math
 import re
 from collections import Counter, defaultdict
 from typing import Any
@@ -9,8 +8,9 @@ from adapter_hub.core.adapters import SCORE, AdaptedModule, Manifest, Role, Tens
 from adapter_hub.core.models import WeightFacts
 from adapter_hub.errors import AdapterRefused
 from adapter_hub.folders.config import MERGE, LoraConfig, parse_config, unknown_options
-from adapter_hub.folders.expert_keys import BY_EXPERT, b_layout, layout_warnings, parameter_paths, peft_release
-from adapter_hub.folders.tensor_file import Buffer, is_finite, is_zero, read_header
+from adapter_hub.folders.expert_keys import layout_warnings, parameter_paths, peft_release
+from adapter_hub.folders.experts import read_parameter
+from adapter_hub.folders.tensor_file import Buffer, expect_shape, is_finite, is_zero, read_header
 
 EMBEDDINGS = ("embed_tokens", "wte", "word_embeddings", "embed_in", "tok_embeddings", "embeddings")
 HEADS = ("lm_head", "embed_out", "output")
@@ -67,7 +67,7 @@ def read_manifest(raw_config: dict[str, Any], buffer: Buffer) -> Manifest:
         if twin is not ref and bytes(buffer[twin.start : twin.end]) != bytes(buffer[ref.start : ref.end]):
             raise AdapterRefused(f"{twin.key} and {ref.key} are the same weight. Save one adapter in each folder.")
     modules = {
-        stem: _check_parameter(stem, paths[stem], found, config, raw_config)
+        stem: read_parameter(stem, paths[stem], found, config, raw_config)
         if stem in parameter_stems
         else _check_module(stem, paths[stem], found, config)
         for stem, found in tensors.items()
@@ -86,33 +86,6 @@ def read_manifest(raw_config: dict[str, Any], buffer: Buffer) -> Manifest:
     return Manifest(modules, len(refs), config.ensure_weight_tying, peft_release(raw_config))
 
 
-def _expect(ref: TensorRef, shape: tuple[int | None, ...]) -> None:
-    """None stands for any length."""
-    if len(ref.shape) != len(shape) or any(n not in (None, m) for n, m in zip(shape, ref.shape, strict=True)):
-        wanted = ", ".join("any" if length is None else str(length) for length in shape)
-        raise AdapterRefused(
-            f"The tensor {ref.key} has shape {list(ref.shape)}, where adapter_config.json and the other tensors "
-            f"call for [{wanted}]. Use the config that was saved with these weights, and a save that is not sharded."
-        )
-
-
-def _check_parameter(
-    stem: str, path: str, tensors: dict[Role, TensorRef], config: LoraConfig, raw_config: dict[str, Any]
-) -> AdaptedModule:
-    """All experts' pairs are packed along the rank: A is [experts * rank, in], and B [out, experts * rank]."""
-    if tensors.keys() != {"a", "b"}:
-        raise AdapterRefused(f"{path} must have a lora_A and a lora_B, and nothing else. Save the adapter again.")
-    is_router = path.endswith(".weight")
-    rank, scale = config.rank_and_scale((path, *(start + stem + ".weight" * is_router for start in ("model.", ""))))
-    experts = 1 if is_router else max(1, math.prod(tensors["a"].shape[:1]) // rank)
-    _expect(tensors["a"], (experts * rank, None))
-    _expect(tensors["b"], (None, experts * rank))
-    by_expert = not is_router and b_layout(raw_config, leaf_of(stem)) == BY_EXPERT
-    return AdaptedModule(
-        tensors, rank, scale, is_parameter=True, experts=0 if is_router else experts, by_expert=by_expert
-    )
-
-
 def _check_module(stem: str, path: str, tensors: dict[Role, TensorRef], config: LoraConfig) -> AdaptedModule:
     module = AdaptedModule(tensors)
     vocab = width = None
@@ -128,14 +101,14 @@ def _check_module(stem: str, path: str, tensors: dict[Role, TensorRef], config: 
         if "rows" in tensors:
             raise AdapterRefused(f"{path} has both LoRA and trainable tokens, which PEFT does not combine.")
         module.rank, module.scale = config.rank_and_scale((path, f"model.{stem}", stem))
-        _expect(tensors["a"], (module.rank, None))
-        _expect(tensors["b"], (None, module.rank))
+        expect_shape(tensors["a"], (module.rank, None))
+        expect_shape(tensors["b"], (None, module.rank))
         inputs, outputs = tensors["a"].shape[1], tensors["b"].shape[0]
         vocab, width = (outputs, inputs) if leaf_of(stem) in HEADS else (inputs, outputs)
         for role in tensors.keys() & {"bias", "magnitude"}:
-            _expect(tensors[role], (outputs,))
+            expect_shape(tensors[role], (outputs,))
     for role in tensors.keys() & {"table", "own_table"}:
-        _expect(tensors[role], (vocab, width))
+        expect_shape(tensors[role], (vocab, width))
         vocab, width = tensors[role].shape
     if "rows" in tensors:
         indices = config.trainable_token_indices
@@ -143,7 +116,7 @@ def _check_module(stem: str, path: str, tensors: dict[Role, TensorRef], config: 
             named = [ids for name, ids in indices.items() if leaf_of(name) == leaf_of(stem)]
             indices = next(iter(named or indices.values()), [])
         module.token_ids = tuple(indices)
-        _expect(tensors["rows"], (len(indices), width))
+        expect_shape(tensors["rows"], (len(indices), width))
     return module
 
 

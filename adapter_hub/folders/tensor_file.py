@@ -63,6 +63,16 @@ def read_header(buffer: Buffer) -> list[TensorRef]:
     return refs
 
 
+def expect_shape(ref: TensorRef, shape: tuple[int | None, ...]) -> None:
+    """None stands for any length."""
+    if len(ref.shape) != len(shape) or any(n not in (None, m) for n, m in zip(shape, ref.shape, strict=True)):
+        wanted = ", ".join("any" if length is None else str(length) for length in shape)
+        raise AdapterRefused(
+            f"The tensor {ref.key} has shape {list(ref.shape)}, where adapter_config.json and the other tensors "
+            f"call for [{wanted}]. Use the config that was saved with these weights, and a save that is not sharded."
+        )
+
+
 def bits_of(buffer: Buffer, ref: TensorRef) -> np.ndarray:
     return np.frombuffer(buffer, _FLOATS[ref.dtype][0], math.prod(ref.shape), ref.start).reshape(ref.shape)
 

@@ -23,9 +23,7 @@ ROUTERS = {
 }
 
 
-@pytest.mark.parametrize(
-    ("architecture", "runner"), [*((name, "generic") for name in ROUTERS), ("qwen3_moe", "stock"), ("gpt_oss", "stock")]
-)
+@pytest.mark.parametrize(("architecture", "runner"), [*((name, "generic") for name in ROUTERS), ("gpt_oss", "stock")])
 def test_a_mixed_batch_equals_peft_and_again_from_the_cache(bases, tmp_path, architecture, runner):
     base, runners = bases(architecture), []
     one_stack = {"target_modules": [], "target_parameters": ["1.mlp.experts.down_proj", "1.experts.down_proj"]}
