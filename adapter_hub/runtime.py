@@ -18,6 +18,7 @@ from adapter_hub.folders.sources import Source
 from adapter_hub.hub.admin import Admin
 from adapter_hub.hub.hub import Hub
 from adapter_hub.hub.models import Base
+from adapter_hub.hub.stored_blends import register_blend
 from adapter_hub.model.loading.base_name import check_base_exists, resolve_base
 from adapter_hub.progress import stage
 from adapter_hub.settings import Settings
@@ -112,6 +113,8 @@ class Runtime:
         await asyncio.to_thread(self._tidy)
         for name, path in settings.adapters:
             await self._register(name, path)
+        if settings.default_blend:
+            await self._blend_default_model()
         for alias in settings.aliases:
             await self._name_default_model(alias)
         try:
@@ -131,6 +134,14 @@ class Runtime:
             self.hub.responses.expire()
         except HubError as error:
             log.warning("Leftovers were not swept. %s", error)
+
+    async def _blend_default_model(self) -> None:
+        name, weights = self._settings.default_model, dict.fromkeys(self._settings.default_blend, 1.0)
+        try:
+            async with self.admin.workspace() as workspace:
+                await register_blend(self.hub, self.admin, name, weights, {}, workspace)
+        except HubError as error:
+            raise StartupError(f"--lora: {error} To serve them apart, add --lora-init-without-apply.") from error
 
     async def _name_default_model(self, alias: str) -> None:
         target, models = self._settings.default_model, self.hub.models

@@ -21,7 +21,7 @@ Model = Annotated[
 ]
 Repository = Annotated[str | None, _flag("The same, for owner/name[:quantization].", "--hf-repo", "-hf")]
 File = Annotated[str | None, _flag("A file in that repository.", "--hf-file", "-hff")]
-Loras = Annotated[list[str] | None, _flag("Register it under its file's name, as the default model.", "--lora")]
+Loras = Annotated[list[str] | None, _flag("Register it by its file's name. Their sum is the default model.", "--lora")]
 Unapplied = Annotated[bool, _flag("The base stays the default model.", "--lora-init-without-apply")]
 Context = Annotated[int | None, _flag("--max-seq. 0 leaves the default.", "--ctx-size", "-c", min=0)]
 Aliases = Annotated[list[str] | None, _flag("Another name for the default model.", "--alias", "-a")]
@@ -65,12 +65,9 @@ def with_llama_flags(settings: Settings, context: typer.Context) -> Settings:
     loras = _named(_listed(flags["lora"]), taken)
     implied: dict[str, Any] = dict(_LLAMA_DEFAULTS) if bases else {}
     if loras and not flags["lora_init_without_apply"]:
-        if len(loras) > 1 and not is_given("default_model"):
-            raise typer.BadParameter(
-                "llama-server would apply these adapters together, and the hub serves each by its name. Add "
-                "--lora-init-without-apply, or choose one as --default-model; a blend adds them up."
-            )
-        implied["default_model"] = loras[0][0]
+        implied["default_model"] = "+".join(dict(loras))[:200]
+        if len(loras) > 1 and not is_given("default_model"):  # llama-server applies them all at once
+            implied["default_blend"] = tuple(dict(loras))
     return dataclasses.replace(
         settings,
         **{name: value for name, value in implied.items() if not is_given(name)},

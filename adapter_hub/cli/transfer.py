@@ -8,7 +8,6 @@ from typing import TYPE_CHECKING, Annotated
 import typer
 
 from adapter_hub.cli.adapters import print_report
-from adapter_hub.cli.export import export as export
 from adapter_hub.cli.options import (
     DEFAULT_URL,
     AsJson,

@@ -115,4 +115,5 @@ class Intake:
         for part in parts_of(str(path)):
             self._permit(Path(part))
         convert_gguf(path, folder := self._workspace / "converted", self._bases)
-        return [Candidate(folder)], []
+        unsure = "A hub may give it another digest, since the order of a Llama adapter's rows depends on its base."
+        return [Candidate(folder)], [] if self._bases else [unsure]

@@ -1,6 +1,7 @@
 """A GGUF file's matrices in ggml's own blocks, decoded a few rows at a time."""
 
 from collections.abc import Callable, Iterable
+from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass
 from typing import Any, Self
 
@@ -9,7 +10,7 @@ from torch import Tensor
 from torch.utils._pytree import tree_map_only
 
 FLOAT_KINDS = {"F32": torch.float32, "F16": torch.float16, "BF16": torch.bfloat16}
-_NUMBERS_AT_ONCE = 1 << 20
+_NUMBERS_AT_ONCE, _NUMBERS_IN_CACHE = 1 << 22, 1 << 18
 
 
 @dataclass(frozen=True)
@@ -25,7 +26,17 @@ class Blocks:
             return data.view(FLOAT_KINDS[self.kind]).float()
         import gguf
 
-        return torch.from_numpy(gguf.dequantize(data.numpy(), gguf.GGMLQuantizationType[self.kind]))
+        values, kind = torch.empty(len(data), self.shape[1], dtype=torch.float32), gguf.GGMLQuantizationType[self.kind]
+        source, target, step = data.numpy(), values.numpy(), max(1, _NUMBERS_IN_CACHE // self.shape[1])
+
+        def decode(first: int) -> None:  # as one long row, which the package decodes twice as fast
+            part = slice(first, first + step)
+            target[part] = gguf.dequantize(source[part].reshape(1, -1), kind).reshape(-1, self.shape[1])
+
+        firsts = range(0, len(data), step)
+        with ThreadPoolExecutor(torch.get_num_threads()) as pool:  # it starts no thread until it is given work
+            list((pool.map if len(firsts) > 1 else map)(decode, firsts))
+        return values
 
     def _parts(self) -> list[slice]:
         step = max(1, _NUMBERS_AT_ONCE // self.shape[1])

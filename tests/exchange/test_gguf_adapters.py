@@ -56,6 +56,14 @@ def test_it_fits_a_transformers_base_too_and_keeps_its_ranks_and_tables(llama, t
     assert ours.keys() == theirs.keys() and all(np.array_equal(ours[name], theirs[name]) for name in ours)
 
 
+def test_several_loras_at_start_up_are_applied_together(llama, tmp_path):
+    half = gguf_files.write_adapter(llama.base, llama.adapter, tmp_path / "a.gguf", {"adapter.lora.alpha": 3.0})
+    rest = gguf_files.write_adapter(llama.base, llama.adapter, tmp_path / "b.gguf", {"adapter.lora.alpha": 5.0})
+    options = {"adapters": (("a", str(half)), ("b", str(rest))), "default_blend": ("a", "b"), "default_model": "a+b"}
+    with running_hub(str(llama.path), tmp_path / "data", **options) as hub:
+        assert hub.scores(None) == close_to(llama.model, llama.adapter)
+
+
 Q = "blk.0.attn_q.weight"
 REFUSED = {
     "whole model": {"metadata": {"general.type": "model"}},
@@ -146,5 +154,7 @@ def test_a_llama_server_script_changes_in_one_word(monkeypatch):
     two = settings_of("-hf me/m -c 0 --port 8000 --lora a/x.gguf --lora b/x.gguf --lora-init-without-apply")
     assert (two.bases, two.max_seq, two.port, two.default_model) == (("me/m:latest",), None, 8000, "base")
     assert len(dict(two.adapters)) == 2
+    both = settings_of("-m m.gguf --lora a.gguf,b.gguf")
+    assert (both.default_model, both.default_blend) == ("a+b", ("a", "b"))
     assert (settings_of("--base m.gguf").port, settings_of("--base m.gguf").unknown_model) == (8000, "error")
     assert "Give the base once" in settings_of("") and "Give the base once" in settings_of("-m a --base b")
