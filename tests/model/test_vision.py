@@ -81,7 +81,7 @@ def renderer():
     renderer.close()
 
 
-@pytest.mark.parametrize("name", FAMILIES)
+@pytest.mark.parametrize("name", [*FAMILIES, "gemma4-large"])
 def test_a_mixed_batch_equals_peft_in_chunks_and_again_from_the_cache(families, renderer, monkeypatch, name):
     family, cases = families(name), [(0, 0), (0, 1), (1, 0), (2, 2), (3, 0), (0, 3)]
     encoded, encode = [], ImageEncoder.encode
@@ -123,7 +123,7 @@ def test_a_failed_step_preempts_and_images_are_read_again(families, renderer, na
     assert family.worst(cases, results) < 1e-3
 
 
-@pytest.mark.parametrize("name", ["qwen2_5_vl", "gemma3", "gemma4"])
+@pytest.mark.parametrize("name", ["qwen2_5_vl", "gemma3", "gemma4-large"])
 def test_the_stock_runner_takes_images_too(families, renderer, name):
     family, cases = families(name), [(0, 2), (1, 3), (2, 0)]
     with real_engine(family.base, runner="stock", step_tokens=32) as engine:

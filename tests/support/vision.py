@@ -54,12 +54,12 @@ def _gemma3():
     return config, hf.Gemma3Processor(images, tokenizer, tiny.template("gemma3"), image_seq_length=36)
 
 
-def _gemma4():
+def _gemma4(**more):
     named = {"image": "<|image|>", "boi": "<|image>", "eoi": "<image|>"}
     named |= {"audio": "<|audio|>", "boa": "<|audio>", "eoa": "<audio|>"}
     tokenizer = _tokenizer(named, "<|video|>", "<|turn>", "<turn|>")
     tower = _SIGLIP | {"num_key_value_heads": 2, "head_dim": 32, "position_embedding_size": 256}
-    config = {"text_config": _text("gemma4", pad_token_id=0), "vision_config": tower}
+    config = {"text_config": _text("gemma4", pad_token_id=0, **more), "vision_config": tower}
     config |= {"image_token_id": tokenizer.image_token_id}
     return config, hf.Gemma4Processor(
         feature_extractor=hf.Gemma4AudioFeatureExtractor(),
@@ -88,6 +88,9 @@ PARTS = {
     "qwen3_5_moe": lambda: _qwen("qwen3_5_moe", _QWEN3_TOWER, hf.Qwen3VLProcessor, "qwen3_5_nothink"),
     "gemma3": _gemma3,
     "gemma4": _gemma4,
+    "gemma4-large": lambda: _gemma4(
+        use_bidirectional_attention="vision", hidden_size_per_layer_input=0, num_kv_shared_layers=0
+    ),
     "idefics3": _idefics3,
 }
 
@@ -95,7 +98,7 @@ PARTS = {
 def make_base(folder, family):
     torch.manual_seed(0)
     config, processor = PARTS[family]()
-    model = hf.AutoModelForImageTextToText.from_config(hf.AutoConfig.for_model(family, **config))
+    model = hf.AutoModelForImageTextToText.from_config(hf.AutoConfig.for_model(family.partition("-")[0], **config))
     for parameter in model.parameters():
         if parameter.ndim == 1 or not parameter.any():  # Gemma 3's projector starts at zero
             parameter.data += torch.randn_like(parameter) * 0.2

@@ -26,8 +26,6 @@ def _tower_modules(model: Any) -> dict[str, BaseModule]:
 def _processor_or_refusal(config: Any, name: str) -> Processor | str:
     if config.model_type not in FAMILIES:
         return f"the hub does not run the tower of a {config.model_type} model"
-    if getattr(config.get_text_config(), "use_bidirectional_attention", None) == "vision":
-        return "the hub does not run this Gemma's attention, in which only some layers see a whole image"
     try:
         return Processor(name)
     except Exception as error:
@@ -42,6 +40,7 @@ def with_vision(runner: Runner, model: Any) -> Runner:
     if isinstance(found, str):
         log.warning("Serving text only: %s.", found)
         return cast(Runner, VisionRunner(runner, model, Tower(modules, refusal=found), None))
-    tower = Tower(modules, token=config.image_token_id, is_bidirectional=config.model_type == "gemma3")
+    asks = getattr(config.get_text_config(), "use_bidirectional_attention", None) == "vision"
+    tower = Tower(modules, token=config.image_token_id, is_bidirectional=asks or config.model_type == "gemma3")
     kind = StockVisionRunner if isinstance(runner, StockRunner) else VisionRunner
     return cast(Runner, kind(runner, model, tower, ImageEncoder(model, found, runner.info)))

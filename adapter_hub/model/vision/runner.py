@@ -103,7 +103,7 @@ class StockVisionRunner(VisionRunner):
                 types = torch.zeros(1, chunk.start + chunk.size, dtype=torch.long, device=self._device)
                 for run in runs:
                     types[0, run.start : run.stop] = 1
-                arguments["token_type_ids"] = types
+                arguments["token_type_ids" if self.info.model_type == "gemma3" else "mm_token_type_ids"] = types
 
         def show(_: nn.Module, __: Any, arguments: dict[str, Any]) -> None:
             if chunk.image_rows:
