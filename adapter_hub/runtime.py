@@ -4,6 +4,7 @@ import asyncio
 import logging
 import os
 from collections.abc import Awaitable, Callable
+from contextlib import nullcontext
 from pathlib import Path
 from typing import Self
 
@@ -34,7 +35,7 @@ def start_engine(settings: Settings, base: str) -> Engine:
         name = resolve_base(base, settings.quant)
         if name != base:
             log.info("Base %s is %s", base, name)
-        with stage("Finding the base"):
+        with nullcontext() if os.path.exists(name) else stage("Finding the base"):
             check_base_exists(name)
         with stage("Importing torch"):
             from adapter_hub.model import startup

@@ -9,9 +9,11 @@ import signal
 import socket
 import sys
 import threading
+import time
 from collections.abc import Awaitable, Callable, Iterator
 from concurrent.futures import ThreadPoolExecutor
 
+import psutil
 import uvicorn
 
 from adapter_hub import progress
@@ -90,6 +92,7 @@ class Server:
         asyncio.get_running_loop().set_default_executor(ThreadPoolExecutor(_HELPER_THREADS))
         await runtime.start()
         service.hub, service.admin, service.evaluations = runtime.hub, runtime.admin, runtime.evaluations
+        service.start_seconds = time.time() - psutil.Process().create_time()
         service.ready.set()
         if on_ready:
             await on_ready(self)

@@ -18,17 +18,19 @@ def projections(client: Client) -> list[Json]:
     return [module for module in client.get("/admin/modules")["modules"] if module["path"].endswith("_proj")]
 
 
-def write_adapter(folder: Path, base: str, modules: list[Json], rank: int, seed: int) -> Path:
-    """B is small, so that the adapted model still writes language."""
+def write_adapter(folder: Path, base: str, modules: list[Json], rank: int, seed: int, labels: int = 0) -> Path:
+    """B is small, so that the adapted model still writes language. With `labels`, a classifier."""
     random, tensors = np.random.default_rng(seed), {}
     for module in modules:
         key, inputs = f"base_model.model.{module['path']}", module["inputs"]
         tensors[f"{key}.lora_A.weight"] = random.standard_normal((rank, inputs), np.float32) / np.float32(inputs**0.5)
         tensors[f"{key}.lora_B.weight"] = random.standard_normal((module["outputs"], rank), np.float32) / 200
+    if labels:
+        tensors["base_model.model.score.weight"] = random.standard_normal((labels, modules[0]["inputs"]), np.float32)
     targets = sorted({module["path"].rpartition(".")[2] for module in modules})
     config = {
         "peft_type": "LORA",
-        "task_type": "CAUSAL_LM",
+        "task_type": "SEQ_CLS" if labels else "CAUSAL_LM",
         "base_model_name_or_path": base,
         "target_modules": targets,
     }

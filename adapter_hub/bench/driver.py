@@ -52,7 +52,7 @@ class Target:
         self._helpers = self._process.children(recursive=True) if self._process else []
         self.is_local = self._process is not None
         try:  # llama-server takes adapters by their index, in a field of its own
-            self._is_llama = httpx.get(f"{self.url}/lora-adapters", headers=self._headers, trust_env=False).is_success
+            self._is_llama = httpx.get(f"{self.url}/health", trust_env=False).headers.get("server") == "llama.cpp"
         except httpx.TransportError as error:
             raise Unreachable(f"Nothing answers at {url} ({error}). Start that server first.") from error
 

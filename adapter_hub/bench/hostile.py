@@ -15,7 +15,15 @@ import httpx
 
 from adapter_hub.bench.adapters import projections, register, write_adapter
 from adapter_hub.bench.driver import Target
-from adapter_hub.bench.hostile_requests import COMPLETIONS, EVALS, MODEL, Attempt, known_stalls, tenfold_fields
+from adapter_hub.bench.hostile_requests import (
+    CLASSIFIER,
+    COMPLETIONS,
+    EVALS,
+    MODEL,
+    Attempt,
+    known_stalls,
+    tenfold_fields,
+)
 from adapter_hub.bench.workloads import word_lists
 from adapter_hub.client import Client, Json, adapter_path
 from adapter_hub.settings import MIB
@@ -107,6 +115,16 @@ def _many_versions(client: Client, name: str, source: str) -> Iterator[list[Atte
             client.call("DELETE", adapter_path(name))
 
 
+@contextmanager
+def _classifier(client: Client, source: str) -> Iterator[None]:
+    with tempfile.TemporaryDirectory() as folder:
+        register(client, write_adapter(Path(folder), source, projections(client)[:1], 1, 0, labels=2), CLASSIFIER)
+    try:
+        yield
+    finally:
+        client.call("DELETE", adapter_path(CLASSIFIER))
+
+
 def _settled_status(client: Client) -> Json:
     time.sleep(1)  # replicas report twice a second, and freed memory takes a moment to go back
     return client.get("/admin/status")
@@ -151,7 +169,7 @@ def hostile(client: Client, hub: Target, say: Callable[[str], None]) -> Json:
     vocab = max(module["outputs"] for module in client.get("/admin/modules")["modules"])
     step_ms = _step_ms(client, base["context"])
     scratch = f"bench-versions-{random.getrandbits(32):08x}"
-    with _many_versions(client, scratch, base["source"]) as on_versions:
+    with _many_versions(client, scratch, base["source"]) as on_versions, _classifier(client, base["source"]):
         before = _memory_mib(client)
         attempts = chain(known_stalls(vocab, base["context"]), on_versions, tenfold_fields(scratch))
         idle_ms, rows = asyncio.run(_run(hub, attempts, say))

@@ -5,7 +5,7 @@ from dataclasses import dataclass
 
 from adapter_hub.client import Json, adapter_path
 
-MODEL = "bench-0"
+MODEL, CLASSIFIER = "bench-0", "bench-classifier"
 CHAT, COMPLETIONS, RESPONSES, EVALS = "/v1/chat/completions", "/v1/completions", "/v1/responses", "/admin/evals"
 _HI = [{"role": "user", "content": "hi"}]
 Size = Callable[[str, int], int]  # a field's name and usual size, to the size to send
@@ -141,6 +141,7 @@ ROUTES: dict[str, Callable[[Size], Json]] = {
     "/completions": lambda size: {"prompt": _prompts(size), "n_predict": 4},
     "/v1/systemone": _decision,
     "/v1/score": _score,
+    "/v1/classify": lambda size: {"model": CLASSIFIER, "input": _prompts(size)},
     "/completion": lambda size: {
         "prompt": _prompts(size),
         "n_predict": size("n_predict", 4),

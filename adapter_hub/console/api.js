@@ -83,21 +83,19 @@ export async function change(method, path, { body, expect } = {}) {
 }
 
 /**
- * Posts a large body, moving a progress bar. `signal` stops it while it is being sent. After that the
- * hub may have acted, so its reply is waited for and given to `undo`. Either way the call then throws.
+ * Posts a large body, moving a progress bar. `signal` stops it, and the call then throws. The hub may
+ * have acted all the same, so it is asked, and its reply is given to `undo`.
  */
 export async function upload(path, body, { signal, progress, undo }) {
   signal.throwIfAborted();
   const request = new XMLHttpRequest(); // fetch cannot say how much has been sent
-  const stop = () => request.abort();
-  signal.addEventListener("abort", stop);
+  const id = crypto.getRandomValues(new Uint32Array(3)).join("-");
+  signal.addEventListener("abort", () => request.abort());
   request.upload.onprogress = ({ loaded, total }) =>
     Object.assign(progress, { max: total, value: loaded });
-  request.upload.onload = () => {
-    signal.removeEventListener("abort", stop);
-    progress.removeAttribute("value");
-  };
+  request.upload.onload = () => progress.removeAttribute("value");
   request.open("POST", path);
+  request.setRequestHeader("x-request-id", id);
   for (const header of Object.entries(authorization())) request.setRequestHeader(...header);
   progress.hidden = false;
   await new Promise((resolve) => {
@@ -105,10 +103,13 @@ export async function upload(path, body, { signal, progress, undo }) {
     request.send(body);
   });
   progress.hidden = true;
-  const reply = request.status >= 200 && request.status < 300 && JSON.parse(request.response);
-  if (reply && signal.aborted) await undo(reply);
+  if (signal.aborted) {
+    await get(`admin/uploads/${id}`).then(undo, (error) => {
+      if (error.status !== 404) throw error;
+    });
+  }
   signal.throwIfAborted();
-  if (reply) return reply;
+  if (request.status >= 200 && request.status < 300) return JSON.parse(request.response);
   throw request.status ? refusal(request.status, request.response) : new ApiError(0, NO_ANSWER);
 }
 

@@ -178,5 +178,5 @@ class Engine:
             adapter_loads=residency.loads,
             adapter_bytes=residency.size,
             resident=residency.resident,
-            **batch.cache.usage(),
+            **{name: size * self._sleep.has_memory for name, size in batch.cache.usage().items()},
         )

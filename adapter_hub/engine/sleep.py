@@ -19,13 +19,13 @@ class Sleep:
 
     def __init__(self, runner: Runner, batch: Batch) -> None:
         self._runner, self._batch = runner, batch
-        self._has_memory = True
+        self.has_memory = True
         self.request: SleepRequest | None = None
         self.held: dict[int, Sequence] = {}
 
     @property
     def holds_new_jobs(self) -> bool:
-        return not self._has_memory or bool(self.request and self.request.asleep)
+        return not self.has_memory or bool(self.request and self.request.asleep)
 
     def advance(self) -> bool:
         """Carries out the request, if it can be by now."""
@@ -43,13 +43,13 @@ class Sleep:
         return True
 
     def _sleep(self) -> None:
-        if self._has_memory:
-            self._has_memory = False
+        if self.has_memory:
+            self.has_memory = False
             self._batch.cache.clear()
             self._runner.sleep()
 
     def _wake(self) -> None:
-        if self._has_memory:
+        if self.has_memory:
             return
         try:
             self._runner.wake()
@@ -59,6 +59,6 @@ class Sleep:
                 "Free that memory (in a trainer: torch.cuda.empty_cache()) and wake it again, "
                 "or start the hub with a smaller --kv-memory."
             ) from None
-        self._has_memory = True
+        self.has_memory = True
         for key in list(self.held):
             self._batch.add(self.held.pop(key))

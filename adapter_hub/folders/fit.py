@@ -123,7 +123,9 @@ def explain_misfit(name: str, layout: Layout, trained_on: str | None, base: Base
     cure = "Merge it with the code that trained it, and serve the result as --base."
     modules = base.all_modules
     strangers = (stem for stem in layout if stem != SCORE and stem not in modules and not place_of(stem, base))
-    if unknown := next(strangers, None):
+    if (unknown := next(strangers, "")) and not base.tower and re.search("visual|vision", unknown):
+        cure = "Its tensors for a vision tower need a base that has one. If you send only text, take them out."
+    elif unknown:
         nearest = difflib.get_close_matches(unknown, modules, n=1, cutoff=0)[0]
         cure = (
             f"If its tensors are only named differently, rename them after the base's modules, such as "

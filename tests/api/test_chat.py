@@ -150,7 +150,7 @@ def test_bodies_are_read_whatever_their_type_or_compression(served):
         ("grammar", "root ::= x"),
         ("functions", [{}]),
         ("modalities", ["audio"]),
-        ("lora", [{"id": 0}]),
+        ("lora", [{"id": 999, "scale": 1}]),
         ("temperature", -1),
         ("top_p", "high"),
         ("logit_bias", {"-1": 1}),

@@ -8,6 +8,7 @@ import pytest
 from typer.testing import CliRunner
 
 from adapter_hub.bench import hostile, hostile_requests
+from adapter_hub.bench.adapters import write_adapter
 from adapter_hub.cli.app import app
 from adapter_hub.hub.hub import Hub
 from tests.support.hubs import running_hub
@@ -19,18 +20,20 @@ def hub(base, tmp_path_factory):
         yield client
 
 
-def test_each_route_is_sent_fields_that_it_reads(hub, adapters):
+def test_each_route_is_sent_fields_that_it_reads(hub, base, adapters, tmp_path):
     paths = hub.ok("GET", "/openapi.json")["paths"]
     with_bodies = {path for path, methods in paths.items() if "requestBody" in methods.get("post", {})}
     public = {path for path in with_bodies if not path.startswith("/admin") and "lora" not in path}
-    assert public == hostile_requests.ROUTES.keys()
+    assert public - {"/v1/feedback"} == hostile_requests.ROUTES.keys(), "feedback has no field that grows"
     hub.add(hostile_requests.MODEL, adapters[0])
     hub.add("scratch", adapters[1])
+    modules = hub.ok("GET", "/admin/modules")["modules"][1:2]
+    hub.add(hostile_requests.CLASSIFIER, write_adapter(tmp_path, base, modules, 1, 0, labels=2))
     for attempt in hostile_requests.tenfold_fields("scratch"):
         response = hub.request(attempt.method, attempt.path, json=attempt.body)
         assert response.is_success or "--max-seq" in response.text, (attempt.name, response.text)
         assert "x-adapter-hub-ignored" not in response.headers, attempt.name
-    for name in (hostile_requests.MODEL, "scratch"):
+    for name in (hostile_requests.MODEL, hostile_requests.CLASSIFIER, "scratch"):
         hub.ok("DELETE", f"/admin/adapters/{name}")
 
 

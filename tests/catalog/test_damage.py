@@ -74,7 +74,8 @@ def test_any_page_zeroed_is_named_and_repair_brings_back_every_name_and_setting(
 
 def test_any_page_zeroed_in_format_1_leaves_each_version_as_it_was_or_as_a_folder(tmp_path):
     files, rebuilt_whole = files_of(FORMAT_1), 0
-    versions = rows_of(shutil.copytree(FORMAT_1, tmp_path / "sound"))
+    start(upgraded := shutil.copytree(FORMAT_1, tmp_path / "sound"))
+    versions = rows_of(upgraded)
     for page in pages_of(FORMAT_1):
         zero_page(folder := shutil.copytree(FORMAT_1, tmp_path / str(page)), page)
         assert "adapter-hub repair" in start(folder), page

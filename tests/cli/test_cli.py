@@ -124,7 +124,7 @@ def test_too_little_memory_is_said_before_loading(base, monkeypatch):
     with pytest.raises(StartupError, match="raise --kv-memory"), real_engine(base, max_seq=4096, kv_memory=1 << 16):
         pass
     monkeypatch.setattr(loader, "free_memory", lambda device: 1000)
-    with pytest.raises(StartupError, match="use --quant nf4"), real_engine(base):
+    with pytest.raises(StartupError, match="use --quant nf4"), real_engine(base, cache=False):
         pass
 
 

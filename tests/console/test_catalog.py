@@ -5,6 +5,7 @@ import threading
 
 from playwright.sync_api import expect
 
+from adapter_hub.catalog.catalog import Catalog
 from tests.console.browser import (
     alert,
     button,
@@ -127,11 +128,26 @@ def test_cancel_cancels_an_upload_while_it_is_sent_and_while_it_is_proved(page, 
         expect(button(page, "Add")).to_be_disabled()
         assert is_slow or proving.wait(60)
         button(page, "Cancel").click()
-        if not is_slow:
-            may_go_on.set()
+        may_go_on.set()
         expect(notice(page)).to_have_text("Cancelled. Nothing was changed.")
         assert (record(hub)["current"], record(hub)["version_count"]) == (1, 1)
+        proving.clear()
+        may_go_on.clear()
         page.reload()
+
+
+def test_a_cancel_that_comes_as_the_hub_commits_takes_the_version_back(page, hub, adapters, tmp_path, monkeypatch):
+    hub.add("a", adapters[0])
+    committed, may_reply, register = threading.Event(), threading.Event(), Catalog.register
+    monkeypatch.setattr(Catalog, "register", lambda *given: (register(*given), committed.set(), may_reply.wait(60))[0])
+    page.goto(hub.url)
+    drop(page, zipped(adapters[1], tmp_path / "a.zip"))
+    button(page, "Add").click()
+    assert committed.wait(60) and record(hub)["version_count"] == 2
+    button(page, "Cancel").click()
+    may_reply.set()
+    expect(notice(page)).to_have_text("Cancelled. Nothing was changed.")
+    assert (record(hub)["current"], record(hub)["version_count"]) == (1, 1)
 
 
 def test_a_dropped_folder_is_added_and_other_drops_are_told_their_cause(page, hub, adapters, expected, tmp_path):

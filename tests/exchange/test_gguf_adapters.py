@@ -101,7 +101,7 @@ def test_an_export_comes_back_with_its_answers_settings_and_card(llama, tmp_path
     rows = [{"messages": [{"role": "user", "content": "hello"}, {"role": "assistant", "content": "world"}]}]
     run_id = hub.ok("POST", "/admin/evals", models=["out"], data=rows, filename="rows.jsonl", max_tokens=2)["id"]
     wait_for(lambda: hub.ok("GET", f"/admin/evals/{run_id}")["status"] == "done")
-    loss = hub.ok("GET", f"/admin/evals/{run_id}")["models"]["out@1"]["loss"]
+    loss = hub.ok("GET", f"/admin/evals/{run_id}")["models"]["out"]["loss"]
 
     left_out = " ".join(run(hub, "export", "out", tmp_path / "new" / "mine.gguf")["left_out"])
     assert "--chat-template-file mine.jinja" in left_out and "system" in left_out

@@ -6,6 +6,7 @@ import functools
 
 import pytest
 import torch
+from bitsandbytes import functional
 
 from adapter_hub.core.jobs import Job, Sampling
 from adapter_hub.errors import StartupError
@@ -157,7 +158,6 @@ def test_a_kernel_that_the_cpu_lacks_is_refused_not_run(base, monkeypatch):
 
 def test_weights_repacked_for_the_vector_kernel_still_give_dora_the_true_base(bases, variants, monkeypatch):
     """Where the CPU lacks that kernel, its arithmetic is stood in for by undoing the repacking."""
-    functional = weights.bnb.functional
     if not functional.has_avx512bf16():
         monkeypatch.setattr(functional, "has_avx512bf16", lambda: True)
 

@@ -77,7 +77,7 @@ def placed(change):
 
 
 def group(change):
-    return after(attention, "_group", lambda one, *_: dataclasses.replace(one, **change(one), is_padded=True))
+    return after(attention, "_group", lambda one, *_: dataclasses.replace(one, **change(one), is_causal=False))
 
 
 BUGS = {

@@ -63,7 +63,8 @@ def weightless_runner(capability=90, dtype=torch.bfloat16, layers=28, adapters=(
         with torch.device("meta"):
             staged = decoder.stage(loras)
         decoder.install(digest, staged)
-    return PackedRunner(decoder, Sampler(draw), table, None, Capacity(64, 2048, 20_000, 0, True, 0))
+    info = mock.Mock(dtype=str(dtype).removeprefix("torch."))
+    return PackedRunner(decoder, Sampler(draw), table, info, Capacity(64, 2048, 20_000, 0, True, 0))
 
 
 @dataclass

@@ -77,6 +77,10 @@ async def _summary(request: Incoming, run_id: str) -> Json:
 @post("/admin/evals", opt={"body": EvalBody})
 async def start_eval(request: Incoming) -> Json:
     """Read a data set, and start a run that checks its rows and scores models on them."""
+    return await service_of(request).uploads.keep(request.headers.get("x-request-id"), _start(request))
+
+
+async def _start(request: Incoming) -> Json:
     body = await read_body(request, EvalBody)
     decoding = Decoding.of(body.max_tokens, body.samples, body.temperature, body.seed)
     leaving = asyncio.ensure_future(request.receive())  # after the body, only a disconnect comes

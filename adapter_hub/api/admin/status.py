@@ -56,6 +56,7 @@ async def status(request: Incoming) -> Json:
         "catalog": hub.catalog.id,
         "default_model": hub.settings.default_model,
         "adapter_memory": hub.settings.adapter_memory,
+        "start_seconds": service_of(request).start_seconds,
         "process_memory": process_memory(),
         "bases": bases,
         "versions": hub.metrics.versions.listing(),

@@ -88,6 +88,17 @@ async def _read_registration(request: Incoming, workspace: Path) -> tuple[Json, 
 @post("/admin/adapters", opt={"body": Registration})
 async def register(request: Incoming) -> Answer:
     """Register a server folder, a Hugging Face repository or a blend, or upload a zip, a tar or a form of files."""
+    record = await service_of(request).uploads.keep(request.headers.get("x-request-id"), _register(request))
+    return Response(record, status_code=201 if record.added else 200)
+
+
+@get("/admin/uploads/{request_id:str}")
+async def upload_outcome(request: Incoming, request_id: FromPath[str]) -> Answer:
+    """The reply to the registration or new evaluation with that `x-request-id`, once it ends. 404 if it did nothing."""
+    return Response(await service_of(request).uploads.wait_for(request_id))
+
+
+async def _register(request: Incoming) -> AdapterRecord:
     admin = admin_of(request)
     async with admin.workspace() as workspace:
         fields, upload = await _read_registration(request, workspace)
@@ -103,10 +114,9 @@ async def register(request: Incoming) -> Answer:
             add = partial(register_blend, hub_of(request), admin, body.name, body.blend)
         left = asyncio.ensure_future(request.receive())  # after the body, only a disconnect can come
         try:
-            record = await add(changes, workspace, body.current, body.expect, left.done)
+            return await add(changes, workspace, body.current, body.expect, left.done)
         finally:
             left.cancel()
-    return Response(record, status_code=201 if record.added else 200)
 
 
 def _zip(folder: Path) -> IO[bytes]:
@@ -177,4 +187,4 @@ async def unload_lora_adapter(request: Incoming) -> str:
     return f"Success: LoRA adapter '{body.lora_name}' removed successfully."
 
 
-ROUTES = (register, export_adapter, load_lora_adapter, unload_lora_adapter)
+ROUTES = (register, upload_outcome, export_adapter, load_lora_adapter, unload_lora_adapter)

@@ -4,6 +4,7 @@ from typing import Any
 
 from litestar import Request
 
+from adapter_hub.api.http.outcomes import Outcomes
 from adapter_hub.evals.runs import Evaluations
 from adapter_hub.hub.admin import Admin
 from adapter_hub.hub.hub import Hub
@@ -14,10 +15,12 @@ Incoming = Request[Any, Any, Any]
 
 @dataclass
 class Service:
-    """What the routes serve. The port opens first, so all but `settings` is set once `ready` is."""
+    """What the routes serve. The port opens first, so the last three are set once `ready` is."""
 
     settings: Settings
     ready: asyncio.Event = field(default_factory=asyncio.Event)
+    uploads: Outcomes = field(default_factory=Outcomes)
+    start_seconds: float | None = None  # from the launch of the process
     hub: Hub = field(init=False)
     admin: Admin = field(init=False)
     evaluations: Evaluations = field(init=False)
