@@ -19,7 +19,9 @@ def quiet_libraries() -> None:
     os.environ.setdefault("TOKENIZERS_PARALLELISM", "false")  # its threads would compete with the model's
     if not sys.stderr.isatty():
         os.environ.setdefault("HF_HUB_DISABLE_PROGRESS_BARS", "1")
-    logging.getLogger("torch.utils._pytree").addFilter(lambda record: record.levelno > logging.WARNING)
+    # The second advises an optional package, on any CPU with AVX-512 BF16.
+    for name in ("torch.utils._pytree", "bitsandbytes.backends.cpu.ops"):
+        logging.getLogger(name).addFilter(lambda record: record.levelno > logging.WARNING)
 
 
 class _ToStandardError(logging.Handler):

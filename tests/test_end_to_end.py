@@ -33,7 +33,7 @@ def test_the_demo_prints_its_own_story_alone(demo):
     demo.chat(model="cricket")
     log = demo.log.read_text()
     assert re.search(r"All that took (\d+ min )?\d+ s", log) and "\nTraining cricket\n" in log
-    assert not re.search(r"Unsloth[: ]|Warning|it/s|\[info|\brequest\b", log), log
+    assert not re.search(r"Unsloth[: ]|Warning|WARNING|it/s|\[info|\brequest\b", log), log
 
 
 def test_the_served_adapter_matches_peft(demo):
