@@ -121,7 +121,7 @@ def generate(
     if unused := list(dict.fromkeys(name for row in rows for name in row.kept["extra"])):
         errors.print(f"Copied, and not shown to the model: {', '.join(unused[:20])}.", style="dim", soft_wrap=True)
     given: dict[str, Any] = {"n": samples, "max_tokens": max_tokens, "temperature": temperature, "seed": seed}
-    fields = given | {"logprobs": logprobs} | parse_settings(field)
+    fields: dict[str, Any] = given | {"logprobs": logprobs} | parse_settings(field)
     model = fields.pop("model", model)
     if model is None and adapter and len(adapter) == 1:
         model = adapter[0].partition("=")[0]

@@ -28,7 +28,8 @@ def complete_model(ctx: typer.Context, incomplete: str) -> list[str]:
 
     try:
         client = connect(ctx.params.get("url") or os.environ.get("ADAPTER_HUB_URL", DEFAULT_URL), ctx.params.get("key"))
-        listed = httpx.get(f"{client.url}/v1/models", **client.http_options | {"timeout": 1}).json()["data"]
+        options: dict[str, Any] = client.http_options | {"timeout": 1}
+        listed = httpx.get(f"{client.url}/v1/models", **options).json()["data"]
         return [model["id"] for model in listed if model["id"].startswith(incomplete)]
     except (httpx.HTTPError, httpx.InvalidURL, ValueError, KeyError, TypeError):
         return []

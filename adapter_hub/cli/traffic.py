@@ -21,7 +21,7 @@ _WHY_LEFT_OUT = {
 
 
 def _glimpse(turns: str | list[Json]) -> str:
-    last = {"content": turns} if isinstance(turns, str) else turns[-1] if turns else {"content": ""}
+    last: Json = {"content": turns} if isinstance(turns, str) else turns[-1] if turns else {"content": ""}
     text = last["content"] or " ".join(f"{call['function']['name']}()" for call in last.get("tool_calls", []))
     return repr(text[:40])[1:-1] + "..." * (len(text) > 40)
 

@@ -29,7 +29,10 @@ def weight_bytes(model: Any) -> int:
     """Of the projections and the head, which every step reads."""
     total = 0
     for weight in (weight_of(module) for module in model.modules() if isinstance(module, torch.nn.Linear)):
-        total += weight.codes.nbytes + weight.state.absmax.nbytes if isinstance(weight, Quantized) else weight.nbytes
+        if isinstance(weight, Quantized):
+            total += weight.codes.nbytes + weight.state.absmax.nbytes
+        else:
+            total += weight.nbytes if isinstance(weight, torch.Tensor) else weight.data.nbytes
     return total
 
 

@@ -65,7 +65,8 @@ def _is_regression(model: Model) -> bool:
 
 
 def _rejected(model: Model, example: Example) -> list[Turn] | None:
-    if (rejected := example.extra.get("rejected")) in EMPTY or example.expected is None:
+    rejected: Any = example.extra.get("rejected")
+    if rejected in EMPTY or example.expected is None:
         return None
     if len(labels_of(model)) != 1:
         raise ValueError("a chosen and a rejected reply need a reward model, with one logit. Give the row a label")

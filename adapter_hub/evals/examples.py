@@ -152,7 +152,7 @@ def read_example(line: int, record: Any) -> Example:
     row = fields_of(record)
     refuse_attachments(row)
     is_raw, prompt = _name_the_prompt(row), _messages(row)
-    reply = prompt.pop() if prompt and prompt[-1]["role"] == "assistant" else {"content": ""}
+    reply: Turn = prompt.pop() if prompt and prompt[-1]["role"] == "assistant" else {"content": ""}
     if not prompt or prompt[-1]["role"] not in ("user", "tool"):
         raise ValueError("its reply would not follow a user's turn or a tool's result. Give it at most one reply")
     if "reasoning_content" in reply:

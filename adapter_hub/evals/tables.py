@@ -39,7 +39,7 @@ def _header_in(line: str, index: int) -> _Header | None:
 
 def _find_header(lines: list[str]) -> _Header | None:
     """A line such as "Conversations" or "Question" is a title if a header follows it before any list of turns."""
-    found = None
+    found: _Header | None = None
     for index, line in enumerate(lines[:_TITLE_ROWS]):
         if found and (found.has_prompt_and_reply or "[" in line):
             break

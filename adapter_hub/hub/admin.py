@@ -128,7 +128,7 @@ class Admin:
         """Applies `keep_versions`. A version that is in use now goes at a later change."""
         if not (keep := record.settings.keep_versions) or record.version_count <= keep:
             return record
-        in_use = self._models.in_use() | self._from_operator | {record.digest}
+        in_use = self._models.in_use() | self._from_operator | {record.digest or ""}
         removed, unused = await asyncio.to_thread(self._catalog.prune, record.name, keep, in_use)
         for digest in unused:
             self._models.forget(digest)

@@ -107,7 +107,7 @@ async def finish_export(
     """`peft` holds `Admin.export`'s folder. Returns the folder to send, and what the format leaves out."""
     reference = f"{version.name}@{version.version}"
     base = await asyncio.to_thread(hub.models.home_of, version.layout, version.trained_on)
-    served_on = base and f"{base.name} ({base.backend.info.precision})"
+    served_on = f"{base.name} ({base.backend.info.precision})" if base else None
     card = Card(
         reference, version.digest, version.trained_on, served_on, chosen_settings(version.settings), evaluations
     )

@@ -51,7 +51,7 @@ class VersionMetrics:
         self._figures: dict[tuple[str, int | None], _Figures] = {}
 
     def _of(self, name: str, version: int | None) -> _Figures:
-        figures = self._figures[name, version] = self._figures.pop((name, version), None) or _Figures()
+        figures = self._figures[name, version] = self._figures.pop((name, version), _Figures())
         if len(self._figures) > MAX_VERSIONS:
             del self._figures[next(iter(self._figures))]
         return figures

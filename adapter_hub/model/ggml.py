@@ -70,12 +70,12 @@ class BlockTensor(Tensor):
     rows: Callable[[Tensor], Tensor]
 
     def __new__(cls, blocks: Blocks) -> Self:
-        return Tensor._make_wrapper_subclass(cls, blocks.shape, dtype=torch.float32, device="cpu")
+        return Tensor._make_wrapper_subclass(cls, blocks.shape, dtype=torch.float32, device=torch.device("cpu"))
 
     def __init__(self, blocks: Blocks) -> None:
         self.blocks, self.rows = blocks, blocks.rows
 
-    def __repr__(self, *, tensor_contents: object = None) -> str:
+    def __repr__(self, *, tensor_contents: object = None) -> str:  # type: ignore[override]
         return f"BlockTensor({self.blocks and self.blocks.kind}, {tuple(self.shape)})"
 
     def _look_up(self, ids: Tensor) -> Tensor:

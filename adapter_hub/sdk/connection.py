@@ -19,7 +19,8 @@ from adapter_hub.sdk.loop import BackgroundLoop, BlockingTransport
 from adapter_hub.sdk.values import to_json
 from adapter_hub.settings import Settings
 
-T, R = TypeVar("T"), TypeVar("R")
+T = TypeVar("T")
+R = TypeVar("R")
 _MOST_REQUESTS = 256  # each is a socket
 _LOOK_AHEAD = 8  # windows of results that may wait behind one long reply
 _JSON = {"content-type": "application/json"}

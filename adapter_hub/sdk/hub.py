@@ -102,7 +102,7 @@ class Hub(JudgingMethods):
             raise BadRequest(f"Give one list of continuations, or a list for each of the {len(items)} prompts.")
         connection, widest = self._connection, max(map(len, options), default=1)
         pairs = zip(items, options, strict=True)
-        results = connection.each(lambda pair: scores_of(connection, *pair, fields), pairs, widest)
+        results = connection.each(lambda pair: scores_of(connection, pair[0], pair[1], fields), pairs, widest)
         return list(self._shown(results, items, "Scoring"))
 
     def classify(self, inputs: Prompt | Iterable[Prompt], model: str, **fields: Any) -> list[Classification]:

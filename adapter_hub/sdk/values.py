@@ -30,7 +30,8 @@ def to_json(body: Json) -> bytes:
 
 def _wire_part(part: Any) -> Any:
     """transformers' part for a PIL image, as OpenAI's."""
-    if not isinstance(part, Mapping) or not hasattr(image := part.get("image"), "save"):
+    image: Any = part.get("image") if isinstance(part, Mapping) else None
+    if not hasattr(image, "save"):
         return part
     (image.convert("RGB") if image.mode == "CMYK" else image).save(file := io.BytesIO(), "PNG", compress_level=1)
     url = f"data:image/png;base64,{base64.b64encode(file.getvalue()).decode()}"

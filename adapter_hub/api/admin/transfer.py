@@ -8,7 +8,7 @@ import zipfile
 from collections.abc import Iterator
 from functools import partial
 from pathlib import Path
-from typing import IO, get_args
+from typing import IO, cast, get_args
 
 import msgspec
 from litestar import Response, get, post
@@ -131,7 +131,7 @@ def _zip(folder: Path) -> IO[bytes]:
 @get("/admin/adapters/{name:str}/export")
 async def export_adapter(request: Incoming, name: FromPath[str]) -> Answer:
     """A zip with a model card: a folder that PEFT loads, or with `?format=gguf` an adapter for llama.cpp."""
-    admin, kind = admin_of(request), request.query_params.get("format", "peft")
+    admin, kind = admin_of(request), cast(Format, request.query_params.get("format", "peft"))
     if kind not in get_args(Format):
         raise BadRequest(
             "format must be peft or gguf. To merge, run: adapter-hub export NAME FOLDER --format merged", "format"

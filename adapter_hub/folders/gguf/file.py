@@ -21,7 +21,7 @@ class _Reader(gguf.GGUFReader):
     def _get_field_parts(self, orig_offs: int, raw_type: int) -> tuple[int, list[Any], list[int], list[Any]]:
         if raw_type != gguf.GGUFValueType.ARRAY:
             return super()._get_field_parts(orig_offs, raw_type)
-        view, at = memoryview(self.data), orig_offs + 12
+        view, at = self.data.data, orig_offs + 12
         item_type, count = struct.unpack_from("<IQ", view, orig_offs)
         if item_type != gguf.GGUFValueType.STRING:
             numbers = np.frombuffer(view, self.gguf_scalar_to_np[item_type], count, at)

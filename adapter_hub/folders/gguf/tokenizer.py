@@ -62,7 +62,8 @@ def _sentencepiece(file: GgufFile, vocab: dict[str, int]) -> Tokenizer:
     scores = file.metadata["tokenizer.ggml.scores"].tolist()
     merges = generate_merges(vocab, {token: scores[index] for token, index in vocab.items()})
     tokenizer = Tokenizer(BPE(vocab, merges, byte_fallback=True))
-    encoding, decoding = [normalizers.Replace(" ", "▁")], [decoders.Replace("▁", " "), decoders.ByteFallback()]
+    encoding: list[normalizers.Normalizer] = [normalizers.Replace(" ", "▁")]
+    decoding = [decoders.Replace("▁", " "), decoders.ByteFallback()]
     if file.metadata.get("tokenizer.ggml.add_space_prefix", True):
         encoding.insert(0, normalizers.Prepend("▁"))
         decoding += [decoders.Fuse(), decoders.Strip(" ", left=1)]

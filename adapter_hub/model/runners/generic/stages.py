@@ -4,7 +4,7 @@ import dataclasses
 import logging
 from collections.abc import Iterator
 from functools import cache, partial
-from typing import Any
+from typing import Any, cast
 
 import torch
 from msgspec.structs import replace
@@ -91,7 +91,7 @@ class GenericStages:
             if isinstance(weight_of(module), Quantized):
                 weight = module.get_parameter("weight")
                 weight.data = weight.data.new_empty(0)
-        let_go(module.weight for module in self._modules)
+        let_go(cast(torch.Tensor, module.weight) for module in self._modules)
         let_go([self._head.weight], self._native_base.head_rows)
 
     def _runner(
