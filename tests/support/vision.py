@@ -111,7 +111,7 @@ def reference(base, adapter=None):
     return tiny.with_adapter(hf.AutoModelForImageTextToText.from_pretrained(base, dtype=torch.float32), adapter)
 
 
-def make_adapter(base, folder, seed, tower=True, language=True, **options):
+def make_adapter(base, folder, seed, tower=True, language=True, strength=0.05, **options):
     model = reference(base)
     torch.manual_seed(seed)
     decoder = set(model.get_decoder().modules())
@@ -124,7 +124,7 @@ def make_adapter(base, folder, seed, tower=True, language=True, **options):
         adapted = get_peft_model(model, LoraConfig(r=4, lora_alpha=8, target_modules="|".join(paths), **options))
         for parameter in adapted.parameters():
             if parameter.requires_grad:
-                parameter.data += torch.randn_like(parameter) * 0.05
+                parameter.data += torch.randn_like(parameter) * strength
         adapted.save_pretrained(folder)
     return folder
 
