@@ -3,13 +3,14 @@
     pip install trl
     python examples/loop.py runs/sums
 
-The task is to answer a sum with the number alone. The base can add, but it talks.
+The task is to answer "3 + 4 =" with "3 + 4 = 7" and nothing more. The base can add, but it talks.
 """
 
 import json
 import random
 import re
 import sys
+from difflib import SequenceMatcher
 from pathlib import Path
 
 import torch
@@ -22,14 +23,14 @@ from adapter_hub.training import PushCheckpoints, Rollouts
 
 BASE = "HuggingFaceTB/SmolLM2-135M-Instruct"
 SYSTEM = {"role": "system", "content": "Answer with a number."}
-STEPS, MAX_TOKENS = 16, 12
+STEPS, MAX_TOKENS = 12, 12
 
 
 def sums() -> list[dict]:
     rows = [
         {
             "prompt": [SYSTEM, {"role": "user", "content": f"{a} + {b} ="}],
-            "answer": str(a + b),
+            "answer": f"{a} + {b} = {a + b}",
         }
         for a in range(1, 10)
         for b in range(1, 10)
@@ -38,9 +39,8 @@ def sums() -> list[dict]:
 
 
 def judge(output: str, expected: str) -> dict[str, float]:
-    right = float(re.findall(r"\d+", output)[-1:] == [expected])
-    brief = min(1.0, len(expected) / max(1, len(output.strip()))) * bool(output.strip())
-    return {"right": right, "reward": right * (1 + brief) / 2}
+    right = float(re.findall(r"\d+", output)[-1:] == expected.split()[-1:])
+    return {"right": right, "reward": right * SequenceMatcher(None, output, expected).ratio() ** 2}
 
 
 def reward(completions: list, answer: list[str], **_: object) -> list[float]:
