@@ -18,6 +18,7 @@ import uvicorn
 
 from adapter_hub import progress
 from adapter_hub.api.app import create_app
+from adapter_hub.api.http.memory import share_one_heap
 from adapter_hub.api.http.service import Service
 from adapter_hub.errors import StartupError
 from adapter_hub.runtime import OpenBackends, Runtime, open_local_engine
@@ -155,5 +156,6 @@ def serve(settings: Settings, open_backends: OpenBackends = open_local_engine, t
             starting.enter_context(progress.shown(settings.log_format))
             await server.run(announce)
 
+    share_one_heap()
     with asyncio.Runner(loop_factory=uvicorn.Config("", log_config=None).get_loop_factory()) as runner:
         runner.run(main())

@@ -13,6 +13,14 @@ from adapter_hub.settings import MIB
 
 _IDLE_SECONDS = 0.5
 _WORTH_TRIMMING = 32 * MIB
+_M_ARENA_MAX = -8  # from malloc.h
+_GLIBC = ctypes.CDLL(None) if platform.libc_ver()[0] == "glibc" else None
+
+
+def share_one_heap() -> None:
+    """glibc gives each thread a heap of its own, and can trim the end of the first alone."""
+    if _GLIBC:
+        _GLIBC.mallopt(_M_ARENA_MAX, 1)
 
 
 class MemoryTrimmer:
@@ -41,6 +49,6 @@ class MemoryTrimmer:
 
     def _trim(self) -> None:
         gc.collect()  # a refusal's traceback holds the body in a cycle
-        if platform.libc_ver()[0] == "glibc":  # which keeps freed memory for each thread
-            ctypes.CDLL(None).malloc_trim(0)
+        if _GLIBC:
+            _GLIBC.malloc_trim(0)
         self._after_last_trim = process_memory()
