@@ -66,6 +66,20 @@ def test_every_variant_in_one_batch_equals_peft(bases, variants, architecture, q
     assert {name: error for name, error in errors.items() if not error < tolerance} == {}
 
 
+def test_rows_that_are_not_whole_blocks_are_served_as_they_were_quantized(bases):
+    """With AVX-512, bitsandbytes 0.50 gave them wrong scales, under PEFT too. So the truth is decoded here."""
+    base = bases("ragged")
+    plain, levels = tiny.reference(base), functional.get_4bit_type("nf4", device="cpu")
+    for path, module in tiny.reference(base, quant="nf4").named_modules():
+        if state := getattr(module, "quant_state", None):
+            scales = functional.dequantize_blockwise(state.absmax, state.state2) + state.offset
+            codes = torch.cat([module.weight.data >> 4, module.weight.data & 15], dim=1).long().view(-1, 64)
+            plain.get_submodule(path).weight.data = (levels[codes] * scales[:, None]).view(state.shape)
+    with real_engine(base, quant="nf4", cpu_kernel="torch") as engine:
+        (result,) = run_all(engine, [job := job_for(None, prompt_of(20))])
+    assert largest_error(plain, job, result) < 1e-3
+
+
 @pytest.mark.parametrize("path", PATHS)
 def test_no_other_model_can_emit_an_adapters_added_tokens(bases, variants, path):
     grown, plain = variants("qwen2", ["added_tokens", "plain"]).values()

@@ -57,6 +57,7 @@ ARCHITECTURES = {
     "qwen2": {"model_type": "qwen2", "tie_word_embeddings": True, "rope_parameters": _YARN},
     "qwen3": {"model_type": "qwen3", "head_dim": 32},
     "wide": {"model_type": "qwen3", "head_dim": 32, "hidden_size": 128},
+    "ragged": {"model_type": "qwen3", "head_dim": 32, "intermediate_size": 208},  # not whole blocks of 64
     "windowed": {"model_type": "mistral", "sliding_window": 8},
     "gemma2": {"model_type": "gemma2", "head_dim": 16, "sliding_window": 8},
     "phi3": {"model_type": "phi3"},
