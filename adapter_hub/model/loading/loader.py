@@ -2,6 +2,7 @@
 
 import atexit
 import io
+import logging
 import os
 import shutil
 import sys
@@ -22,6 +23,8 @@ from adapter_hub.model.vision.families import FAMILIES
 from adapter_hub.model.vision.loading import as_causal_lm
 from adapter_hub.progress import stage
 from adapter_hub.settings import GIB
+
+log = logging.getLogger(__name__)
 
 
 @dataclass(frozen=True)
@@ -89,6 +92,9 @@ def _check_memory(config: Any, plan: LoadPlan, four_bit: bool) -> None:
 
 
 def _load_with_unsloth(plan: LoadPlan, four_bit: bool, printed: io.StringIO) -> Any:
+    if plan.device.type == "cpu":  # Unsloth would choose the precision that trains fastest
+        os.environ["UNSLOTH_CPU_LOAD_IN_4BIT"] = "1"
+        os.environ["UNSLOTH_CPU_FROZEN_BF16"] = "0"
     with muffled(printed):
         model, _ = import_unsloth().FastModel.from_pretrained(
             plan.name,
@@ -172,6 +178,8 @@ def load_base(plan: LoadPlan) -> tuple[Any, str]:
             "Check that bitsandbytes works on this device, or choose another --loader or --quant."
             + (f" It said: {said}" if (said := " ".join(printed.getvalue().split())[:500]) else "")
         )
+    if not plan.narrow and (held := model.get_input_embeddings().weight.dtype) != plan.dtype:
+        log.warning("%s chose %s, not %s. --loader transformers keeps --dtype.", plan.loader, held, plan.dtype)
     for module in four_bit:
         module.support_avx512bf16_for_cpu = False  # it would repack these weights in place; see product.Linear
     return model.eval().requires_grad_(False), quant
