@@ -135,6 +135,7 @@ def verify(
     device = device or ("cuda" if torch.cuda.is_available() else "cpu")
     ids = torch.tensor([asked.ids], device=device)
     plan = LoadPlan(source or base["source"], "transformers", ids.device, getattr(torch, base["dtype"]), base["quant"])
+    plan = dataclasses.replace(plan, unquantized=tuple(base.get("unquantized", ())))
     with tempfile.TemporaryDirectory() as folder, torch.no_grad():
         client.export(model, Path(folder))
         reference = _reference_model(plan, Path(folder), labels, "nf4 experts" in base["precision"])

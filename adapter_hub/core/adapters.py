@@ -129,6 +129,7 @@ class BaseInfo(Struct, frozen=True):
     model_type: str = ""
     head_dim: int = 0
     parameters: dict[str, BaseParameter] = {}  # by stem
+    unquantized: tuple[str, ...] = ()  # paths of the linear modules, other than the head, that NF4 left out
 
     @property
     def all_modules(self) -> dict[str, BaseModule]:

@@ -109,7 +109,7 @@ class _RoundedToNf4:
             original.keys,
             original.files,
         )
-        self._stems = info.all_modules.keys() - {info.embedding, info.head}
+        self._stems = info.all_modules.keys() - {info.embedding, info.head, *map(module_stem, info.unquantized)}
 
     def tensor(self, key: str) -> Tensor:
         from bitsandbytes.functional import quantize_4bit

@@ -2,14 +2,19 @@
 
 import json
 import shutil
+from dataclasses import replace
+from unittest import mock
 
 import pytest
 import torch
 from safetensors.torch import load_file
 from transformers import AutoModelForCausalLM, AutoTokenizer, GenerationConfig
 
+from adapter_hub.client import Client
 from adapter_hub.errors import HubError
 from adapter_hub.export import merged
+from adapter_hub.model.loading import loader
+from adapter_hub.verify import verify
 from tests.exchange.conftest import close_to
 from tests.exchange.test_gguf_adapters import run
 from tests.support import tiny
@@ -77,6 +82,21 @@ def test_a_merge_into_the_served_nf4_weights_answers_as_the_hub_does(tied, tmp_p
     hub, base = tied
     hub.add("m", tiny.make_adapter(str(base), tmp_path / "a", **options))
     assert merge(hub, "m", tmp_path / "out")[0] == pytest.approx(hub.scores("m"), abs=HALF)
+
+
+def test_modules_that_the_loader_left_unquantized_stay_so_in_a_merge_and_in_verify(base, adapters, tmp_path):
+    """As Unsloth leaves routers, Mamba layers and vision towers."""
+    spared, load = ("model.layers.0.self_attn.v_proj", "model.layers.1.mlp.down_proj"), loader.load_with_transformers
+    with (
+        mock.patch.object(
+            loader, "load_with_transformers", lambda plan, _: load(replace(plan, unquantized=spared), True)
+        ),
+        running_hub(base, tmp_path / "data", quant="nf4") as hub,
+    ):
+        hub.add("m", adapters[0])
+        assert merge(hub, "m", tmp_path / "out")[0] == pytest.approx(hub.scores("m"), abs=HALF)
+        result = verify(Client(hub.url), "m", "hello", None, "cpu")
+    assert result["ok"] and "2 modules unquantized" in result["precision"]
 
 
 def test_a_base_stored_in_4_bits_is_decoded_and_a_missing_one_is_asked_for(tied, tmp_path):

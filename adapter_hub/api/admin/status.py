@@ -16,7 +16,7 @@ from adapter_hub.progress import current_stage
 
 _MEDIA_TYPES = {"html": "text/html", "css": "text/css", "js": "text/javascript", "svg": "image/svg+xml"}
 _POLICY = "default-src 'self'; base-uri 'none'; form-action 'none'; frame-ancestors 'none'"
-_SHOWN = ("loader", "device", "dtype", "quant", "precision", "runner", "context")
+_SHOWN = ("loader", "device", "dtype", "quant", "unquantized", "precision", "runner", "context")
 
 
 @get("/health")

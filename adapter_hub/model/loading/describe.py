@@ -39,6 +39,16 @@ def _adaptable_modules(model: Any) -> dict[str, BaseModule]:
     }
 
 
+def _unquantized(model: Any) -> tuple[str, ...]:
+    """Unsloth spares routers, Mamba layers and vision towers, and its dynamic repositories some projections too."""
+    head = model.get_output_embeddings()
+    return tuple(
+        path
+        for path, module in model.named_modules()
+        if isinstance(module, nn.Linear) and module is not head and module.weight.is_floating_point()
+    )
+
+
 def _context(model: Any, plan: LoadPlan) -> int:
     trained = getattr(model.config.get_text_config(), "max_position_embeddings", None)
     if plan.max_seq and trained and plan.max_seq > trained:
@@ -56,6 +66,8 @@ def describe(model: Any, plan: LoadPlan, requested: str, quant: str) -> BaseInfo
     end_ids = model.generation_config.eos_token_id
     dtype = str(table.weight.dtype).removeprefix("torch.")
     precision = dtype if quant == "none" else f"{quant} weights, {dtype} compute"
+    if unquantized := _unquantized(model) if quant == "nf4" else ():
+        precision += f", {len(unquantized)} modules unquantized"
     return BaseInfo(
         name=plan.name,
         requested=requested,
@@ -74,4 +86,5 @@ def describe(model: Any, plan: LoadPlan, requested: str, quant: str) -> BaseInfo
         model_type=model.config.model_type,
         head_dim=next((size for m in model.modules() if type(size := getattr(m, "head_dim", None)) is int), 0),
         parameters=parameters,
+        unquantized=unquantized,
     )

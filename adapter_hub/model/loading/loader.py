@@ -37,6 +37,7 @@ class LoadPlan:
     max_seq: int | None = None
     narrow: bool = False  # matrices stay in their stored 16 bits, and the model runs only `in_float32`
     cpu_kernel: bool = False  # the native kernel will be tried, so a GGUF file's blocks can stay packed
+    unquantized: tuple[str, ...] = ()  # paths of modules that transformers is to leave out, as another loader did
 
 
 def import_unsloth() -> Any:
@@ -117,12 +118,14 @@ def load_with_transformers(plan: LoadPlan, quantize: bool, labels: int | None = 
     if is_gguf(plan.name):
         return load_base(replace(plan, loader="transformers"))[0]
     options: dict[str, Any] = {"num_labels": labels} if labels else {}
-    if quantize:  # as Unsloth quantizes, so that both loaders hold the same weights
+    if quantize:  # with Unsloth's options
+        heads = ["lm_head", "score"]  # a list replaces transformers' own
         options["quantization_config"] = BitsAndBytesConfig(
             load_in_4bit=True,
             bnb_4bit_quant_type="nf4",
             bnb_4bit_use_double_quant=True,
             bnb_4bit_compute_dtype=plan.dtype,
+            llm_int8_skip_modules=[*plan.unquantized, *heads] if plan.unquantized else None,
         )
     auto_class = _auto_class(AutoConfig.from_pretrained(plan.name, trust_remote_code=False), plan)
     return (AutoModelForSequenceClassification if labels else auto_class).from_pretrained(
