@@ -18,8 +18,9 @@ EXAMPLES = Path(__file__).parent.parent / "examples"
 @pytest.fixture(scope="module")
 def demo(tmp_path_factory):
     root = tmp_path_factory.mktemp("demo")
-    with hub_process(root / "log", "demo", "--data-dir", root, until="Still serving") as hub:
-        hub.runs = root / "demo"
+    environment = os.environ | {"ADAPTER_HUB_CACHE_DIR": str(cache := tmp_path_factory.mktemp("cache"))}
+    with hub_process(root / "log", "demo", "--data-dir", root, until="Still serving", env=environment) as hub:
+        hub.runs, hub.cache = root / "demo", cache
         yield hub
 
 
@@ -34,6 +35,11 @@ def test_the_demo_prints_its_own_story_alone(demo):
     log = demo.log.read_text()
     assert re.search(r"All that took (\d+ min )?\d+ s", log) and "\nTraining cricket\n" in log
     assert not re.search(r"Unsloth[: ]|Warning|WARNING|it/s|\[info|\brequest\b", log), log
+
+
+def test_unsloth_leaves_the_embedding_table_in_16_bits(demo):
+    """57 MiB of layers, 68 of head and 54 of table."""
+    assert 175 < max(path.stat().st_size for path in demo.cache.iterdir()) / 2**20 < 185
 
 
 def test_the_served_adapter_matches_peft(demo):

@@ -1,6 +1,7 @@
-"""How transformers reads a checkpoint, for either loader. Its private names that the hub leans on are all here."""
+"""How either loader reads a checkpoint. Their private names that the hub leans on for that are all here."""
 
 import math
+import sys
 import threading
 from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager
@@ -90,4 +91,7 @@ def streamed(progress: Stage, quantizes: bool, narrow: bool) -> Iterator[None]:
             stack.enter_context(_replaced(modeling_utils, "safe_open", partial(_TensorAtATime, quantizes)))
         if narrow:
             stack.enter_context(_replaced(core_model_loading, "spawn_materialize", _read_as_stored))
+            # Where the CPU has no bfloat16, Unsloth would then widen the embedding table and the head.
+            if hasattr(unsloth := sys.modules.get("unsloth_zoo.cpu.loader"), "_compute_4bit_model_in"):
+                stack.enter_context(_replaced(unsloth, "_compute_4bit_model_in", lambda *_: 0))
         yield
