@@ -73,19 +73,24 @@ class Replica:
         self._jobs += 1
         try:
             if digest:
-                cached = await self.cached_adapter(digest)
-                async with cached.receiving:
-                    if files and not cached.adapter:
-                        cached.adapter = await asyncio.to_thread(_receive, digest, files)
-                if not cached.adapter:
+                if not (adapter := await self._adapter_for(digest, files)):
                     yield "no adapter"
                     return
-                job = dataclasses.replace(job, adapter=cached.adapter)
+                job = dataclasses.replace(job, adapter=adapter)
             async with aclosing(self._progress_of(job)) as batches:
                 async for batch in batches:
                     yield batch
         finally:
             self._jobs -= 1
+
+    async def _adapter_for(self, digest: str, files: AdapterFiles | None) -> StoredAdapter | None:
+        if not (files or digest in self._cached or digest in self._pinned):
+            return None  # `cached_adapter` would tell the router that it is here, and its files may go elsewhere
+        cached = await self.cached_adapter(digest)
+        async with cached.receiving:
+            if files and not cached.adapter:
+                cached.adapter = await asyncio.to_thread(_receive, digest, files)
+        return cached.adapter
 
     async def _progress_of(self, job: Job) -> AsyncGenerator[list[Progress], None]:
         loop, arrived = asyncio.get_running_loop(), asyncio.Queue[Progress]()

@@ -1,5 +1,6 @@
 """The hub on a real local Ray."""
 
+import asyncio
 import json
 import time
 from concurrent.futures import ThreadPoolExecutor, wait
@@ -44,6 +45,18 @@ def test_a_replica_frees_a_deleted_adapter_that_it_hears_of_before_its_unpinning
         replica._obey(Orders(forget=["digest"]))
         replica._obey(Orders({}))
         wait_for(lambda: not engine.stats().resident, 10)
+
+
+def test_a_replica_does_not_claim_an_adapter_whose_files_it_lacks():
+    from adapter_hub.cluster.replica import Replica
+
+    async def answers():
+        return [answer async for answer in replica.run(None, "digest", None, may_decline=True)]
+
+    replica = Replica.__new__(Replica)
+    replica._jobs, replica._max_batch, replica._pinned, replica._cached = 0, 1, {}, {}
+    assert asyncio.run(answers()) == ["no adapter"]
+    assert not replica._cached, "Ray's router would send its requests here"
 
 
 def test_counters_keep_a_silent_replicas_part_and_count_it_once_if_it_returns():
