@@ -2,6 +2,7 @@
 
 import atexit
 import functools
+import gc
 import os
 import shutil
 import tempfile
@@ -27,6 +28,16 @@ settings.load_profile("seeded")
 
 from tests.support import tiny  # noqa: E402
 from tests.support.hubs import PROBE, running_hub  # noqa: E402
+
+
+def pytest_collection_modifyitems(items):
+    """The longest file goes first, so that no worker is left alone with it at the end."""
+    items.sort(key=lambda item: item.path.name != "test_end_to_end.py")
+
+
+def pytest_collection_finish():
+    gc.collect()
+    gc.freeze()  # each hub's start collects garbage, and would walk every imported library again
 
 
 @pytest.fixture(scope="session")

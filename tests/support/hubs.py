@@ -3,6 +3,7 @@
 import asyncio
 import json
 import re
+import ssl
 import subprocess
 import sys
 import threading
@@ -22,6 +23,7 @@ COMMAND = [sys.executable, "-m", "adapter_hub"]
 EXACT = ["--loader", "transformers", "--quant", "none", "--dtype", "float32", "--device", "cpu"]
 HELLO = [{"role": "user", "content": "hello world"}]
 PROBE = [20, 300, 41, 77, 150, 33, 290, 95, 61, 200]
+TLS = ssl.create_default_context()  # each client would otherwise read every certificate again
 
 
 def wait_for(condition, seconds=60):
@@ -42,7 +44,7 @@ def events_in(response):
 class HubClient(httpx.Client):
     def __init__(self, url, key=None):
         headers = {"authorization": f"Bearer {key}"} if key else {}
-        super().__init__(base_url=url, timeout=120, trust_env=False, headers=headers)
+        super().__init__(base_url=url, timeout=120, trust_env=False, headers=headers, verify=TLS)
         self.url = url
         self.openai = openai.OpenAI(base_url=f"{url}/v1", api_key=key or "none", max_retries=0)
 
