@@ -17,7 +17,7 @@ import psutil
 import torch
 
 from tests.support import tiny
-from tests.support.hubs import EXACT, HELLO, hub_process, wait_for
+from tests.support.hubs import EXACT, HELLO, TLS, hub_process, wait_for
 
 CLIENTS, ADAPTERS, SLOTS = 64, 50, 4
 MAX_REQUESTS = 500_000
@@ -69,7 +69,7 @@ class Soak:
         deadline = time.monotonic() + seconds
 
         async def repeat(act, rng):
-            async with httpx.AsyncClient(base_url=self.hub.url, timeout=120, trust_env=False, verify=False) as http:
+            async with httpx.AsyncClient(base_url=self.hub.url, timeout=120, trust_env=False, verify=TLS) as http:
                 while time.monotonic() < deadline and self.counts.total() < MAX_REQUESTS:
                     await act(http, rng)
 

@@ -46,7 +46,8 @@ class HubClient(httpx.Client):
         headers = {"authorization": f"Bearer {key}"} if key else {}
         super().__init__(base_url=url, timeout=120, trust_env=False, headers=headers, verify=TLS)
         self.url = url
-        self.openai = openai.OpenAI(base_url=f"{url}/v1", api_key=key or "none", max_retries=0)
+        sdk_http = openai.DefaultHttpxClient(verify=TLS)
+        self.openai = openai.OpenAI(base_url=f"{url}/v1", api_key=key or "none", max_retries=0, http_client=sdk_http)
 
     def ok(self, method, path, /, **body):
         response = self.request(method, path, json=body or None)
