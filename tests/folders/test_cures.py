@@ -5,6 +5,8 @@ import shutil
 import peft
 import pytest
 import torch
+from peft.tuners.lora.config import CordaConfig
+from peft.tuners.lora.corda import preprocess_corda
 from transformers import AutoModelForCausalLM
 
 from tests.folders.edits import Q, rekey, with_config, with_file, with_tensors
@@ -27,7 +29,10 @@ def trained(model):
 
 
 def adapted(base, config):
-    return peft.get_peft_model(AutoModelForCausalLM.from_pretrained(base), config)
+    model = AutoModelForCausalLM.from_pretrained(base)
+    if getattr(config, "corda_config", None):
+        preprocess_corda(model, config, run_model=lambda: model(torch.arange(20, 220)[None]))
+    return peft.get_peft_model(model, config)
 
 
 def lora(**options):
@@ -64,9 +69,9 @@ def test_an_edit(hub, name, folder, expected, advice):
     assert hub.scores(name) == expected[0]
 
 
-@pytest.mark.parametrize("init", ["pissa", "olora"])
+@pytest.mark.parametrize("init", ["pissa", "olora", "corda"])
 def test_converting_an_initialisation(hub, name, base, tmp_path, init):
-    model = adapted(base, lora(init_lora_weights=init))
+    model = adapted(base, lora(init_lora_weights=init, corda_config=CordaConfig() if init == "corda" else None))
     model.save_pretrained(tmp_path / "before")
     trained(model).save_pretrained(tmp_path / "raw")
     reference = scores(model)
@@ -91,6 +96,7 @@ def test_saving_the_embeddings_of_added_tokens(hub, name, base, tmp_path):
 
 OTHER_KINDS = {
     "norm": lambda: lora(modules_to_save=["norm"]),
+    "loftq": lambda: lora(init_lora_weights="loftq", loftq_config=peft.LoftQConfig()),
     "kasa": lambda: lora(kasa_config={}),
     "parameters": lambda: lora(target_modules=[], target_parameters=["q_proj.weight"]),
     "ia3": lambda: peft.IA3Config(task_type="CAUSAL_LM", target_modules=["k_proj"], feedforward_modules=[]),
