@@ -11,7 +11,7 @@ from blake3 import blake3
 from adapter_hub.errors import BadRequest
 from adapter_hub.text.chat import Image, Message, Tool, ToolCall
 from adapter_hub.text.replies import ReplyFormat
-from adapter_hub.text.traits import Traits
+from adapter_hub.text.traits import ToolTraits, Traits
 from adapter_hub.text.vocabulary import GAP
 
 _EXAMPLE = ("function_name", {"argument_name": "its value"})
@@ -56,6 +56,15 @@ def _one_call_a_turn(messages: list[Message]) -> Iterator[Message]:
     yield from (Message("assistant", "", calls=[call]) for call in waiting.values())
 
 
+def _text_before_calls(messages: list[Message]) -> Iterator[Message]:
+    for message in messages:
+        if message.calls and message.content:
+            yield dataclasses.replace(message, calls=[])
+            yield Message("assistant", "", calls=message.calls)
+        else:
+            yield message
+
+
 def _results_as_turns(messages: list[Message], is_tagged: bool) -> Iterator[Message]:
     """Results in a row become one turn, since some templates want roles to alternate."""
     layout = "<tool_response>\n{}\n</tool_response>" if is_tagged else "The function returned:\n{}"
@@ -95,6 +104,8 @@ class Conversation:
             messages = _merge_systems(messages)
         if traits.one_call_a_turn:
             messages = list(_one_call_a_turn(messages))
+        if traits.calls_need_null:
+            messages = list(_text_before_calls(messages))
         if not traits.call_turn:
             messages = [self._with_calls_spelled(message) for message in messages]
         if not traits.shows_results or not (traits.call_turn or traits.lists_tools):
@@ -102,7 +113,7 @@ class Conversation:
         if tools and not traits.lists_tools:
             messages, definitions = self._with_guide(messages, definitions), []
         return {
-            "messages": [self._entry(message, traits.arguments_as_text, traits.short_ids) for message in messages],
+            "messages": [self._entry(message, traits) for message in messages],
             "tools": [{"type": "function", "function": definition} for definition in definitions] or None,
         }
 
@@ -145,13 +156,15 @@ class Conversation:
             texts = tuple(piece for text in texts for piece in re.split(f"({_IMAGE})", text) if piece)
         return [{"type": "image"} if text == _IMAGE else {"type": "text", "text": text} for text in texts]
 
-    def _entry(self, message: Message, arguments_as_text: bool, short_ids: bool) -> dict[str, Any]:
+    def _entry(self, message: Message, traits: ToolTraits) -> dict[str, Any]:
         def shown_id(call_id: str) -> str:
-            return blake3(call_id.encode()).hexdigest()[:9] if short_ids and len(call_id) != 9 else call_id
+            return blake3(call_id.encode()).hexdigest()[:9] if traits.short_ids and len(call_id) != 9 else call_id
 
         entry: dict[str, Any] = {"role": message.role, "content": self._content(message)}
         if message.reasoning:
             entry |= dict.fromkeys(("reasoning_content", "reasoning", "thinking"), message.reasoning)
+        if message.calls and traits.calls_need_null:
+            entry["content"] = None
         if message.calls:
             entry["tool_calls"] = [
                 {
@@ -159,7 +172,7 @@ class Conversation:
                     "type": "function",
                     "function": {
                         "name": self.defused(call.name),
-                        "arguments": self._arguments(call, arguments_as_text),
+                        "arguments": self._arguments(call, traits.arguments_as_text),
                     },
                 }
                 for call in message.calls

@@ -1,5 +1,6 @@
 """What a chat template does, found by rendering samples rather than by reading it."""
 
+import json
 import re
 from dataclasses import dataclass
 from typing import Any
@@ -22,6 +23,7 @@ class ToolTraits:
     call_turn: str  # a turn with CALL in it; empty if the template leaves calls out
     shows_results: bool
     arguments_as_text: bool
+    calls_need_null: bool  # DeepSeek R1's writes a turn's calls only if its content is null
     one_call_a_turn: bool
     short_ids: bool  # Mistral's take only nine letters and digits
 
@@ -75,25 +77,25 @@ class _Sampler:
 
 
 def _tool_traits(sampler: _Sampler, plain_prompt: str) -> ToolTraits:
-    def calling(arguments: Any, *ids: str) -> dict[str, Any]:
-        function = {"name": CALL[0], "arguments": arguments}
-        return sampler.message(
-            "assistant", "", tool_calls=[{"id": i, "type": "function", "function": function} for i in ids]
-        )
+    def calling(as_text: bool, is_null: bool, *ids: str) -> dict[str, Any]:
+        function = {"name": CALL[0], "arguments": json.dumps(CALL[1]) if as_text else CALL[1]}
+        calls = [{"id": i, "type": "function", "function": function} for i in ids]
+        return sampler.message("assistant", "", tool_calls=calls) | ({"content": None} if is_null else {})
 
-    as_text = CALL[0] not in sampler.reply(calling(CALL[1], _SHORT_ID))
-    arguments = '{"key": 1}' if as_text else CALL[1]
-    turn = sampler.turn(call := calling(arguments, _SHORT_ID))
+    spellings = ((as_text, is_null) for is_null in (False, True) for as_text in (False, True))
+    spelling = next((one for one in spellings if CALL[0] in sampler.reply(calling(*one, _SHORT_ID))), (True, False))
+    turn = sampler.turn(call := calling(*spelling, _SHORT_ID))
     shows_calls = CALL[0] in turn
     result = sampler.message("tool", _RESULT, tool_call_id=_SHORT_ID, name=CALL[0])
     return ToolTraits(
         lists_tools=sampler.ask() not in ("", plain_prompt),
         call_turn=turn if shows_calls else "",
         shows_results=_RESULT in sampler.reply(call, result),
-        arguments_as_text=as_text,
+        arguments_as_text=spelling[0],
+        calls_need_null=spelling[1],
         one_call_a_turn=shows_calls
-        and sampler.reply(calling(arguments, _SHORT_ID, _SHORT_ID)).count(CALL[0]) <= turn.count(CALL[0]),
-        short_ids=shows_calls and not sampler.reply(calling(arguments, _SHORT_ID * 2)),
+        and sampler.reply(calling(*spelling, _SHORT_ID, _SHORT_ID)).count(CALL[0]) <= turn.count(CALL[0]),
+        short_ids=shows_calls and not sampler.reply(calling(*spelling, _SHORT_ID * 2)),
     )
 
 

@@ -42,8 +42,7 @@ CALL = {"id": "call12345", "type": "function", "function": {"name": "get_weather
 QUESTION = {"role": "user", "content": "Rain?"}
 THOUGHT = dict.fromkeys(("reasoning_content", "reasoning", "thinking"), "No rain fell.")
 ONLY_LISTS = ("smolvlm", "idefics3", "llava_next")
-NO_CALLS = ("cohere", "gemma_", "gemma3", "llama3_t", "phi3", "qwen2_5_vl", "lfm2_t", "deepseek_r1", *ONLY_LISTS)
-CALLING = [n for n in TEMPLATES if not n.startswith(NO_CALLS) and n not in ("gemma", "llama3", "lfm2")]
+CALLING = [name for name in TEMPLATES if "tool_calls" in tiny.template(name)]
 
 
 def parts(*texts):
@@ -64,9 +63,14 @@ def ours(form, messages, settings=NATIVE, **options):
 def theirs(tokenizer, name, messages, **options):
     if name.startswith(ONLY_LISTS):
         messages = [m | {"content": parts(m["content"])} if isinstance(m["content"], str) else m for m in messages]
-    if name == "deepseekv3":  # it takes arguments only as text
+    if name == "deepseekv3" or name.startswith("deepseek_r1"):  # they take calls only as OpenAI's clients send them
         call = CALL | {"function": {"name": "get_weather", "arguments": json.dumps(ARGUMENTS)}}
-        messages = [m | {"tool_calls": [call] * len(m["tool_calls"])} if "tool_calls" in m else m for m in messages]
+        messages = [
+            m | {"content": m["content"] or None, "tool_calls": [call] * len(m["tool_calls"])}
+            if "tool_calls" in m
+            else m
+            for m in messages
+        ]
     return tokenizer.apply_chat_template(messages, chat_template=tiny.template(name), tokenize=False, **options)
 
 
@@ -98,10 +102,11 @@ def test_the_prompt_is_transformers_own(format_of, tokenizer, name):
     on, off = (theirs(tokenizer, name, history, add_generation_prompt=True, enable_thinking=x) for x in (True, False))
     if on != off:
         cases.append((history, {"thinking": False}, {"enable_thinking": False}))
-    if name in CALLING and not name.startswith("deepseek"):  # whose templates do not list tools
+    if name in CALLING:
         calling = {"role": "assistant", "content": "", "tool_calls": [CALL]} | THOUGHT
         result = {"role": "tool", "content": "dry", "tool_call_id": CALL["id"]}
-        cases.append(([*history, calling, result], {"tools": TOOLS}, {"tools": LISTED}))
+        tools = ({}, {}) if name.startswith("deepseek") else ({"tools": TOOLS}, {"tools": LISTED})  # it lists none
+        cases.append(([*history, calling, result], *tools))
     for messages, asked, options in cases:
         prompt, wanted = (
             ours(form, messages, **asked),
@@ -148,7 +153,7 @@ def test_a_turn_that_the_template_writes_parses_back_to_itself(format_of, tokeni
     form = format_of(tiny.template(name))
     turns = [("Yes.", [])]
     if name in CALLING:
-        turns.append(("", [CALL] * (1 if name.startswith(("llama3", "gptoss")) else 2)))
+        turns += [("", [CALL] * count) for count in (1, 2)[: 1 if name.startswith(("llama3", "gptoss")) else 2]]
     for content, calls in turns:
         turn = {"role": "assistant", "content": content} | THOUGHT | ({"tool_calls": calls} if calls else {})
         start, text = written_turn(form, tokenizer, name, turn, enable_thinking=True, tools=LISTED if calls else None)
@@ -159,6 +164,25 @@ def test_a_turn_that_the_template_writes_parses_back_to_itself(format_of, tokeni
             matcher = grammar_for(form, None, Chat([], TOOLS, "required"), start).start()
             for token in ids[: next((i for i, t in enumerate(ids) if t in form.end_tokens), None)]:
                 matcher.advance(token)
+
+
+def test_deepseek_r1s_lone_call_ends_where_its_result_would_begin(format_of, tokenizer):
+    name = "deepseek_r1_distill"
+    form, calling = format_of(tiny.template(name)), {"role": "assistant", "content": "", "tool_calls": [CALL]}
+    result = {"role": "tool", "content": "dry", "tool_call_id": CALL["id"]}
+    written = theirs(tokenizer, name, [QUESTION, calling, result]).partition("<｜Assistant｜>")[2]
+    start, ids = ours(form, [QUESTION], thinking=False).start, tokenizer.encode(written, add_special_tokens=False)
+    assert tokenizer.convert_tokens_to_ids("<｜tool▁outputs▁begin｜>") in form.end_tokens
+    spelled_out = [token for letter in written for token in tokenizer.encode(letter, add_special_tokens=False)]
+    for tokens in (ids, spelled_out):  # a distilled model has no tokens for these markers
+        assert read(form, start, tokens, TOOLS) == ("", "", [("get_weather", ARGUMENTS)])
+
+
+def test_a_deepseek_call_that_is_cut_short_stays_in_the_content(format_of, tokenizer):
+    form = format_of(tiny.template("deepseekv3"))
+    text = form.replies.spell([("get_weather", ARGUMENTS)] * 2).rpartition('"zip"')[0]
+    start = ours(form, [QUESTION], thinking=False).start
+    assert read(form, start, tokenizer.encode(text, add_special_tokens=False), TOOLS) == ("", text, [])
 
 
 @pytest.mark.parametrize("name", ["qwen3", "glm4moe", "nemotron_3_nano", "qwen3_8"])
@@ -247,3 +271,4 @@ def test_no_template_loses_a_tool_a_call_or_a_result(format_of, name):
     chat = Chat([Message("user", "Rain?"), Message("assistant", "Looking.", "Hm.", calls), *results], TOOLS)
     text = format_of(tiny.template(name)).render(chat, NATIVE, lambda text: None).text
     assert [word for word in ("The weather", "Oslo", "Lima", "snow", "mist") if word not in text] == []
+    assert "Looking." in text or name.startswith(("llama3_1", "llama3_2", "muse"))  # which drop it in training too

@@ -122,11 +122,14 @@ class DeepSeekCalls(CallSyntax):
     opener, closer = "<｜tool▁calls▁begin｜>", "<｜tool▁calls▁end｜>"
     separator, grouped = "\n", True
     inner_markers = ("<｜tool▁call▁begin｜>", "<｜tool▁sep｜>", "<｜tool▁call▁end｜>")
+    end_markers = ("<｜tool▁outputs▁begin｜>",)  # R1's template puts nothing between a lone call and its result
     _HEAD, _TAIL = "<｜tool▁call▁begin｜>function<｜tool▁sep｜>{}\n```json\n", "\n```<｜tool▁call▁end｜>"
 
     def _read(self, body: str, tools: Mapping[str, Tool]) -> list[Call]:
-        calls = []
-        for text in body.split(self._TAIL)[:-1]:
+        calls, (*texts, rest) = [], body.split(self._TAIL)
+        if rest.partition(self.end_markers[0])[0].strip():
+            return []
+        for text in texts:
             if not (call := re.fullmatch(self._HEAD.format(f"({NAME})") + "(.*)", text.lstrip(), re.S)):
                 return []
             calls.append((call[1], read_json(call[2])))
