@@ -16,6 +16,7 @@ from adapter_hub.errors import StartupError
 from adapter_hub.folders.gguf.names import is_gguf
 from adapter_hub.model.device import free_memory
 from adapter_hub.model.loading.chatter import muffled
+from adapter_hub.model.loading.completeness import check_complete
 from adapter_hub.model.loading.download import download_weights
 from adapter_hub.model.loading.quantize import speed_up_quantization
 from adapter_hub.model.loading.streaming import streamed
@@ -156,6 +157,11 @@ def load_base(plan: LoadPlan) -> tuple[Any, str]:
     config = read_config(plan)
     saved = getattr(config, "quantization_config", None) or {}
     method = "nf4" if saved.get("load_in_4bit") else saved.get("quant_method")
+    if not method and "group_size" in saved:
+        raise StartupError(
+            f"{plan.name} is quantized for MLX. For the same weights in floats, run `mlx_lm.convert --dequantize "
+            f"--hf-path {plan.name} --mlx-path FOLDER`, and serve FOLDER with --quant none."
+        )
     if method == "nf4" and plan.quant == "none":
         raise StartupError(f"{plan.name} is stored in 4 bits. Drop --quant none, or name its 16-bit original.")
     quant = method or plan.quant
@@ -174,6 +180,7 @@ def load_base(plan: LoadPlan) -> tuple[Any, str]:
         else:
             model = load_with_transformers(plan, quantizes)
 
+    check_complete(model, plan.name, is_packed=method not in (None, "nf4", "bitsandbytes"))
     four_bit = [module for module in model.modules() if type(module).__name__ == "Linear4bit"]
     if bool(four_bit) != (quant == "nf4"):
         raise StartupError(

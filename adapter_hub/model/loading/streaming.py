@@ -11,6 +11,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from adapter_hub.model.loading.completeness import keep_report
 from adapter_hub.progress import Stage
 
 _NARROW = (torch.bfloat16, torch.float16)
@@ -87,6 +88,7 @@ def streamed(progress: Stage, quantizes: bool, narrow: bool) -> Iterator[None]:
 
     with _one_load, ExitStack() as stack:
         stack.enter_context(_replaced(core_model_loading, "tqdm", lambda _, items, **__: progress.each(items)))
+        stack.enter_context(_replaced(modeling_utils, "log_state_dict_report", keep_report))
         if quantizes or narrow:
             stack.enter_context(_replaced(modeling_utils, "safe_open", partial(_TensorAtATime, quantizes)))
         if narrow:

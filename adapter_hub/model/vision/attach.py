@@ -6,6 +6,7 @@ from typing import Any, cast
 from adapter_hub.core.adapters import BaseModule, Tower, module_stem
 from adapter_hub.core.pixels import Processor
 from adapter_hub.core.steps import Runner
+from adapter_hub.model.loading.completeness import missing_for_images
 from adapter_hub.model.runners.stock import StockRunner
 from adapter_hub.model.vision.families import FAMILIES
 from adapter_hub.model.vision.runner import StockVisionRunner, VisionRunner
@@ -23,9 +24,11 @@ def _tower_modules(model: Any) -> dict[str, BaseModule]:
     }
 
 
-def _processor_or_refusal(config: Any, name: str) -> Processor | str:
-    if config.model_type not in FAMILIES:
-        return f"the hub does not run the tower of a {config.model_type} model"
+def _processor_or_refusal(model: Any, name: str) -> Processor | str:
+    if model.config.model_type not in FAMILIES:
+        return f"the hub does not run the tower of a {model.config.model_type} model"
+    if missing := missing_for_images(model):
+        return f"it has no weights for {missing}. Save the model with its tower"
     try:
         return Processor(name)
     except Exception as error:
@@ -36,7 +39,7 @@ def _processor_or_refusal(config: Any, name: str) -> Processor | str:
 
 def with_vision(runner: Runner, model: Any) -> Runner:
     config = model.config
-    found, modules = _processor_or_refusal(config, runner.info.name), _tower_modules(model)
+    found, modules = _processor_or_refusal(model, runner.info.name), _tower_modules(model)
     if isinstance(found, str):
         log.warning("Serving text only: %s.", found)
         return cast(Runner, VisionRunner(runner, model, Tower(modules, refusal=found), None))

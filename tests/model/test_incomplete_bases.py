@@ -1,0 +1,58 @@
+"""A base is never served with weights that transformers made up."""
+
+import json
+import shutil
+
+import pytest
+from safetensors.torch import load_file, save_file
+
+from adapter_hub.errors import StartupError
+from tests.model.variants import job_for, largest_error, prompt_of
+from tests.support import vision
+from tests.support.engines import real_engine, run_all
+
+
+def damaged(base, folder, rename=lambda key: key, **config):
+    """A tensor that `rename` gives no name is left out."""
+    weights, settings = shutil.copytree(base, folder) / "model.safetensors", folder / "config.json"
+    tensors = {rename(key): tensor.clone() for key, tensor in load_file(weights).items() if rename(key)}
+    save_file(tensors, weights, {"format": "pt"})
+    settings.write_text(json.dumps(json.loads(settings.read_text()) | config))
+    return str(folder)
+
+
+def without(part):
+    return lambda key: key * (part not in key)
+
+
+FAULTS = {
+    "no weights for lm_head.weight. Random": ("qwen3", {"rename": without("lm_head")}),
+    r"layers.1.input_layernorm.weight and \d+ more": ("qwen3", {"rename": without("layers.1.")}),
+    "holds model.layers.0.self_attn.q_proj.base_layer.weight": (
+        "qwen3",
+        {"rename": lambda key: key.replace("q_proj.", "q_proj.base_layer.")},
+    ),
+    "switch_mlp.*as MLX saves experts": ("qwen3_moe", {"rename": lambda key: key.replace("experts", "switch_mlp")}),
+    r"stored as \[448, 64\], and config.json calls for \[512, 64\]": ("qwen3", {"vocab_size": 512}),
+    "mlx_lm.convert --dequantize": ("qwen3", {"quantization_config": {"group_size": 64, "bits": 4, "mode": "affine"}}),
+}
+
+
+@pytest.mark.parametrize("quant", ["none", "nf4"])
+@pytest.mark.parametrize("cause", FAULTS)
+def test_it_is_refused_by_name(bases, tmp_path, cause, quant):
+    architecture, fault = FAULTS[cause]
+    base = damaged(bases(architecture), tmp_path / "base", **fault)
+    with pytest.raises(StartupError, match=cause), real_engine(base, quant=quant):
+        pass
+
+
+def test_without_its_tower_a_base_serves_text_and_says_why_it_takes_no_images(tmp_path):
+    whole = vision.make_base(tmp_path / "whole", "qwen3_vl")
+    with real_engine(damaged(whole, tmp_path / "text", without("visual"))) as engine:
+        assert "no weights for model.visual" in engine.info.tower.refusal
+        [result] = run_all(engine, [job := job_for(None, prompt_of(9, 9))])
+    assert largest_error(vision.reference(whole), job, result) < 1e-3
+    headless = damaged(whole, tmp_path / "headless", without("lm_head"))
+    with pytest.raises(StartupError, match="no weights for lm_head"), real_engine(headless):
+        pass
