@@ -10,6 +10,7 @@ import msgspec
 from adapter_hub.catalog.aliases import Target, Weights, every_alias, heaviest, spell, splits_in, targets_of
 from adapter_hub.catalog.database import Database
 from adapter_hub.catalog.names import BASE, look_up, not_found
+from adapter_hub.core.adapters import module_stem
 from adapter_hub.core.models import ModelSettings
 from adapter_hub.errors import ModelNotFound
 from adapter_hub.folders.fit import Layout
@@ -152,4 +153,5 @@ class Records:
         with self._database.read(brief=True) as db:
             if not (row := db.execute("SELECT needs FROM layouts WHERE id = ?", (layout,)).fetchone()):
                 raise ModelNotFound("That adapter has just been deleted.", "model")
-            return msgspec.json.decode(row[0], type=Layout)
+            # An earlier release left more of a path in its stems.
+            return {module_stem(stem): need for stem, need in msgspec.json.decode(row[0], type=Layout).items()}

@@ -17,7 +17,7 @@ Role = Literal[
 
 SCORE = "score"  # the stem of a classifier's head, an `own_table` of [labels, hidden] that no base has
 
-_LEADING_WRAPPERS = {"base_model", "model", "module", "language_model"}
+_LEADING_WRAPPERS = {"base_model", "model", "module", "language_model", "backbone"}
 _WRAPPERS = {"_orig_mod", "_fsdp_wrapped_module", "_checkpoint_wrapped_module"}
 
 

@@ -1,5 +1,6 @@
 """Other weight formats, rewritten as PEFT's safetensors."""
 
+import re
 from pathlib import Path
 from typing import Any
 
@@ -7,12 +8,23 @@ from adapter_hub.errors import AdapterRefused
 from adapter_hub.folders.manifest import EMBEDDINGS, leaf_of
 from adapter_hub.folders.tensor_file import bits_of, open_buffer, read_header, write_tensors
 
-_FUSE = "Fuse it with mlx_lm.fuse --dequantize, and serve the result as --base."
+_FUSE = (
+    "Run `mlx_lm.fuse --dequantize --model ITS_BASE --adapter-path THIS_FOLDER`, and serve fused_model as --base. "
+    "A base with experts or linear attention stays in MLX's own layout: serve that with mlx_lm.server."
+)
+_MLX_EXPERTS = re.compile(r"(.*)\.(?:switch_mlp|experts(?:\.switch_glu)?)\.(\w+)")
+_MLX_PROJECTIONS = {"fc1": "up_proj", "fc2": "down_proj"}
 _MLX_SUFFIXES = {"lora_a": "lora_A.weight", "lora_b": "lora_B.weight", "m": "lora_magnitude_vector"}
 
 
+def _renamed(path: str, between: str = ".") -> str:
+    """A stack of experts gets transformers' names, with `between` where an expert's number goes."""
+    stack = _MLX_EXPERTS.fullmatch(path)
+    return f"{stack[1]}.experts{between}{_MLX_PROJECTIONS.get(stack[2], stack[2])}" if stack else path
+
+
 def convert_mlx(config: dict[str, Any], source: Path, target: Path) -> dict[str, Any]:
-    """Returns the PEFT config. MLX stores both matrices transposed, and its scale is the multiplier itself."""
+    """Returns the PEFT config. MLX transposes all matrices but experts', and its scale is the multiplier itself."""
     parameters = config.get("lora_parameters")
     scale = parameters.get("scale") if isinstance(parameters, dict) else None
     if config.get("fine_tune_type") == "full":
@@ -23,11 +35,13 @@ def convert_mlx(config: dict[str, Any], source: Path, target: Path) -> dict[str,
     tensors, ranks, modules = [], {}, set()
     for ref in read_header(buffer):
         path, _, suffix = ref.key.rpartition(".")
-        if suffix not in _MLX_SUFFIXES or len(ref.shape) != (1 if suffix == "m" else 2):
+        stack = _MLX_EXPERTS.fullmatch(path)
+        if suffix not in _MLX_SUFFIXES or len(ref.shape) != (1 if suffix == "m" else 3 if stack else 2):
             raise AdapterRefused(f"The MLX tensor {ref.key} is not plain LoRA or DoRA. {_FUSE}")
         if leaf_of(path) in EMBEDDINGS:
             raise AdapterRefused(f"MLX applies {ref.key} to a tied head too, unlike PEFT. {_FUSE}")
-        tensors.append((f"base_model.model.{path}.{_MLX_SUFFIXES[suffix]}", ref.dtype, bits_of(buffer, ref).T))
+        key, bits = f"base_model.model.{_renamed(path)}.{_MLX_SUFFIXES[suffix]}", bits_of(buffer, ref)
+        tensors.append((key, ref.dtype, bits if stack else bits.T))
         modules.add(path)
         if suffix == "lora_a":
             ranks[path] = ref.shape[1]
@@ -46,7 +60,9 @@ def convert_mlx(config: dict[str, Any], source: Path, target: Path) -> dict[str,
         scales = {path: own_scales.get(path, scale) for path in ranks}
         if not all(isinstance(value, int | float) for value in scales.values()):
             raise AdapterRefused("unsloth_mlx_lora_module_scales must hold a number for each module. Mend it.")
-        converted |= {"rank_pattern": ranks, "alpha_pattern": {path: scales[path] * ranks[path] for path in ranks}}
+        patterns = {path: _renamed(path, between=r"\.\d+\.") for path in ranks}
+        converted["rank_pattern"] = {patterns[path]: ranks[path] for path in ranks}
+        converted["alpha_pattern"] = {patterns[path]: scales[path] * ranks[path] for path in ranks}
     return converted
 
 

@@ -57,9 +57,10 @@ def place_of(stem: str, base: BaseInfo) -> Place | None:
         if whole := base.parameters.get(f"{owner}.{name}"):
             return Place(f"{owner}.{name}", range(whole.outputs), expert)
         fused = base.parameters.get(f"{owner}.gate_up_proj")
-        if fused and name in _HALVES and not fused.interleaved:
-            half = fused.outputs // 2
-            return Place(f"{owner}.gate_up_proj", range(half) if name == "gate_proj" else range(half, 2 * half), expert)
+        if fused and name in _HALVES:
+            side, half = _HALVES.index(name), fused.outputs // 2
+            outputs = range(side, 2 * half, 2) if fused.interleaved else range(side * half, (side + 1) * half)
+            return Place(f"{owner}.gate_up_proj", outputs, expert)
     return None
 
 
@@ -110,7 +111,7 @@ class ParameterLora:
             ranks = slice(filled[expert], filled[expert] + module.rank)
             filled[expert] = ranks.stop
             a[expert, ranks] = read(module.tensors["a"])
-            b[expert, outputs.start : outputs.stop, ranks] = read(module.tensors["b"]) * module.scale
+            b[expert, outputs.start : outputs.stop : outputs.step, ranks] = read(module.tensors["b"]) * module.scale
         return a, b
 
 

@@ -10,20 +10,22 @@ import numpy as np
 
 from adapter_hub.errors import AdapterRefused
 from adapter_hub.folders.config import MERGE, parse_config
-from adapter_hub.folders.tensor_file import bits_of, open_buffer, read_header, write_tensors
+from adapter_hub.folders.tensor_file import CONVERT_TINKERS, bits_of, open_buffer, read_header, write_tensors
 from adapter_hub.settings import GIB
 
 Json = dict[str, Any]
 Tensors = dict[str, tuple[str, np.ndarray]]  # by key: the dtype, and the raw bits
 _A, _B = ".lora_A.weight", ".lora_B.weight"
 _MAX_EXPANDED = 8 * GIB
+_MAX_EXPERT_PAIRS = 150_000  # their keys must fit a safetensors header
+_MAX_EXPERT_GROWTH = 16
 
 
-def _pairs(tensors: Tensors) -> dict[str, tuple[np.ndarray, np.ndarray]]:
-    """By module path: A as [rank, in] and B as [out, rank]."""
+def _pairs(tensors: Tensors, ndim: int = 2) -> dict[str, tuple[np.ndarray, np.ndarray]]:
+    """By module path: A as [..., rank, in] and B as [..., out, rank]."""
     paths = [key.removesuffix(_A) for key in tensors if key.endswith(_A)]
     pairs = {path: (tensors[path + _A][1], tensors[path + _B][1]) for path in paths if path + _B in tensors}
-    return {path: (a, b) for path, (a, b) in pairs.items() if a.ndim == b.ndim == 2}
+    return {path: (a, b) for path, (a, b) in pairs.items() if a.ndim == b.ndim == ndim}
 
 
 def _block_diagonal(blocks: list[np.ndarray]) -> np.ndarray:
@@ -64,12 +66,33 @@ def _expand_blocks(config: Json, tensors: Tensors) -> None:
     config["use_bdlora"] = None
 
 
-def _rename_tinkers_modules(config: Json, tensors: Tensors) -> None:
-    if stacked := next((key for key, (_, bits) in tensors.items() if ".experts." in key and bits.ndim == 3), None):
+def _unstack_experts(config: Json, tensors: Tensors) -> None:
+    """Tinker and MLX stack one pair for each expert. Tinker's experts share either A or B, as a stack of one."""
+    stacks = {path: pair for path, pair in _pairs(tensors, 3).items() if path.rpartition(".")[0].endswith(".experts")}
+    counts = {path: max(len(a), len(b)) for path, (a, b) in stacks.items()}
+    expanded = sum(counts[path] * (a[0].nbytes + b[0].nbytes) for path, (a, b) in stacks.items())
+    size = sum(bits.nbytes for _, bits in tensors.values())
+    if sum(counts.values()) > _MAX_EXPERT_PAIRS or expanded > _MAX_EXPERT_GROWTH * size:
         raise AdapterRefused(
-            f"{stacked} is LoRA on stacked experts, which the hub cannot apply. Merge it with the trainer's "
-            "own tool (for Tinker, build_hf_model), and serve the result as --base."
+            f"A pair for each expert would be over {_MAX_EXPERT_PAIRS:,} pairs, or {_MAX_EXPERT_GROWTH} times the "
+            "file's size. Merge it with Tinker's build_hf_model, and serve the result as --base."
         )
+    for path, (a, b) in stacks.items():
+        if len({len(a), len(b)} - {1}) != 1:
+            raise AdapterRefused(f"{path[:200]} has {len(a)} experts in lora_A and {len(b)} in lora_B. Save it again.")
+        owner, _, name = path.rpartition(".")
+        for suffix in (_A, _B):
+            dtype, bits = tensors.pop(path + suffix)
+            for expert in range(counts[path]):
+                if (key := f"{owner}.{expert}.{name}{suffix}") in tensors:
+                    raise AdapterRefused(f"{key[:200]} is also in a stack of experts. Save one adapter in each folder.")
+                tensors[key] = (dtype, bits[expert % len(bits)])
+        config["target_modules"] = None
+
+
+def _rename_tinkers_modules(config: Json, tensors: Tensors) -> None:
+    if part := next((key for key in tensors if ".mixer.gate_proj." in key), None):  # in_proj's width is not recorded
+        raise AdapterRefused(f"{part[:200]} adapts a part of Mamba's in_proj. {CONVERT_TINKERS}")
     for path, (a, b) in _pairs(tensors).items():
         # For a tied base, Tinker's converter files the head's LoRA under the embedding's name.
         heads = "unembed_tokens|embed_tokens" if a.shape[1] < len(b) else "unembed_tokens"
@@ -102,6 +125,7 @@ def _fuse_split_projections(config: Json, tensors: Tensors) -> None:
 _REWRITES: tuple[Callable[[Json, Tensors], None], ...] = (
     _drop_training_state,
     _expand_blocks,
+    _unstack_experts,
     _rename_tinkers_modules,
     _fuse_split_projections,
 )

@@ -20,6 +20,10 @@ _FLOATS = {
     "BF16": ("<u2", 0x7F80),
 }
 _GATHER = "DeepSpeed ZeRO-3 and FSDP save like this unless the weights are gathered first: save a full state dict."
+CONVERT_TINKERS = (
+    "Tinker saves Nemotron's adapters like this. Convert it with tinker_cookbook.weights.build_lora_adapter, and add "
+    "the result."
+)
 
 Buffer = bytes | bytearray | np.ndarray
 
@@ -53,7 +57,7 @@ def read_header(buffer: Buffer) -> list[TensorRef]:
         if entry.dtype not in _FLOATS:
             raise AdapterRefused(f"The tensor {key} is {entry.dtype}. Save the adapter in 16- or 32-bit floats.")
         if any(length <= 0 for length in entry.shape):
-            raise AdapterRefused(f"The tensor {key} is empty. {_GATHER}")
+            raise AdapterRefused(f"The tensor {key} is empty. {CONVERT_TINKERS if '.experts.w3.' in key else _GATHER}")
         if start != position or end - start != math.prod(entry.shape) * np.dtype(_FLOATS[entry.dtype][0]).itemsize:
             raise AdapterRefused(broken.format(f"{key} is out of place"))
         refs.append(TensorRef(key, entry.dtype, entry.shape, start, end))

@@ -47,6 +47,8 @@ def as_pickle(folder):
 def as_mlx(folder):
     tensors = {
         key.removeprefix("base_model.model.").removesuffix(".weight").lower(): tensor.T.contiguous()
+        if tensor.ndim < 3
+        else tensor
         for key, tensor in load_file(folder / WEIGHTS).items()
     }
     save_file(tensors, folder / "adapters.safetensors")

@@ -3,11 +3,25 @@
 import shutil
 
 import pytest
+import torch
+from safetensors.torch import load_file
 
 from adapter_hub.client import Client
+from adapter_hub.errors import AdapterRefused
+from adapter_hub.folders.checkpoints import Candidate
+from adapter_hub.folders.intake import stage
 from adapter_hub.verify import verify
 from tests.support import tiny
-from tests.support.experts import STACKS, config_of, grouped_by_expert, inputs_for_outputs, on_experts, one_pair_each
+from tests.support.experts import (
+    STACKS,
+    as_mlx_stacks,
+    as_tinker_stacks,
+    config_of,
+    grouped_by_expert,
+    inputs_for_outputs,
+    on_experts,
+    one_pair_each,
+)
 from tests.support.hubs import PROBE, running_hub
 
 UNSLOTH = {"unsloth_fixed": True, "parent_library": "transformers.models.qwen3_moe.modeling_qwen3_moe"}
@@ -72,6 +86,61 @@ def test_every_save_equals_peft_and_so_does_its_export(moe, tmp_path, save):
     if save in ("peft", "unmarked"):
         is_known = not moe.add(save, tmp_path / "out")["added"]
         assert moe.scores(save) == moe.expected and is_known == (save == "peft")
+
+
+def sharing_one_half(tensors):
+    """As Tinker trains: every expert has the first's A for gate and up, and the first's B for down."""
+    for key, tensor in tensors.items():
+        if "experts.base_layer.lora_A" in key:
+            tensors[key] = tensor[:4].repeat(4, 1)
+        elif "experts.lora_B" in key:
+            tensors[key] = tensor[:, ::4].repeat_interleave(4, 1)
+    return tensors
+
+
+def with_one_copy_of_each_shared_half(tensors):
+    return {key: one[:1] if one.ndim == 3 and one[0].equal(one[1]) else one for key, one in tensors.items()}
+
+
+@pytest.mark.parametrize("architecture", ["qwen3_moe", "gpt_oss"])
+def test_tinkers_and_mlxs_stacks_equal_peft_and_so_do_their_exports(bases, tmp_path, architecture):
+    base, interleaved = bases(architecture), architecture == "gpt_oss"
+    tiny.edit_tensors(saved := on_experts(base, tmp_path / "saved"), sharing_one_half)
+    tinkers, expected = as_tinker_stacks(saved, tmp_path / "tinker", interleaved), peft_scores(base, saved)
+    tiny.edit_tensors(tinkers, with_one_copy_of_each_shared_half)
+    mlxs = as_mlx_stacks(saved, tmp_path / "mlx", "experts" if interleaved else "switch_mlp", interleaved)
+    tiny.edit_config(own_scales := shutil.copytree(mlxs, tmp_path / "scaled"), lora_parameters={"scale": 1.0})
+    paths = (key.rpartition(".")[0] for key in load_file(mlxs / "adapters.safetensors"))
+    tiny.edit_config(own_scales, unsloth_mlx_lora_module_scales=dict.fromkeys(paths, 2.0))
+    with running_hub(base, tmp_path / "data") as hub:
+        for folder in (tinkers, mlxs, own_scales):
+            assert "target_modules" not in str(hub.add(folder.name, folder)["report"]["warnings"])
+            assert hub.scores(folder.name) == expected != hub.scores("base")
+            Client(hub.url).export(folder.name, folder / "out")
+            assert peft_scores(base, folder / "out").expected == expected
+
+
+UNREADABLE_STACKS = {
+    "2 experts in lora_A and 3": {"experts.w1": ((2, 4, 8), (3, 8, 4))},
+    "1 experts in lora_A and 1": {"experts.w1": ((1, 4, 8), (1, 8, 4))},
+    "also in a stack": {"experts.w1": ((1, 4, 8), (2, 8, 4)), "experts.1.w1": ((4, 8), (8, 4))},
+    "16 times": {"experts.w1": ((1, 4, 4096), (1000, 1, 4))},
+    "150,000 pairs": {"experts.w1": ((1, 1, 1), (200_000, 1, 1))},
+    "empty. Tinker.*build_lora_adapter": {"experts.w3": ((0,), (0,))},
+    "in_proj. Tinker.*build_lora_adapter": {"gate_proj": ((4, 8), (8, 4))},
+}
+
+
+@pytest.mark.parametrize("cause", UNREADABLE_STACKS)
+def test_stacks_that_cannot_be_read_for_sure_are_refused(folder, tmp_path, cause):
+    tensors = {
+        f"base_model.model.model.layers.0.mixer.{path}.lora_{half}.weight": torch.ones(shape)
+        for path, shapes in UNREADABLE_STACKS[cause].items()
+        for half, shape in zip("AB", shapes, strict=True)
+    }
+    tiny.edit_tensors(folder, lambda _: tensors)
+    with pytest.raises(AdapterRefused, match=cause):
+        stage(Candidate(folder), tmp_path / "staged")
 
 
 def test_the_wrong_layout_would_be_seen_and_peft_reads_single_experts_as_we_do(moe, tmp_path):

@@ -2,13 +2,16 @@
 
 import os
 import shutil
+import sqlite3
 import sys
+from contextlib import closing
 
 import pytest
 import torch
 from safetensors.torch import save_file
 from transformers import AutoModelForCausalLM
 
+from adapter_hub.catalog.database import DATABASE
 from adapter_hub.client import Client
 from adapter_hub.folders.checkpoints import Candidate
 from adapter_hub.folders.intake import stage
@@ -16,7 +19,7 @@ from adapter_hub.folders.inventory import files_to_upload
 from adapter_hub.folders.search import find_adapters
 from tests.folders.edits import WEIGHTS, Q, as_mlx, exported, rekey, warnings_of, write_files
 from tests.support import tiny
-from tests.support.hubs import PROBE
+from tests.support.hubs import PROBE, running_hub
 
 RESUMING = dict.fromkeys(["optimizer.pt", "scheduler.pt", "rng_state_0.pth", "training_args.bin"], "0")
 BNB = {"quant_method": "bitsandbytes", "load_in_4bit": True, "bnb_4bit_quant_type": "nf4"}
@@ -260,3 +263,16 @@ def test_a_folder_keeps_the_digest_that_the_first_release_gave_it(out, tmp_path)
         stage(find_adapters(out)[0][0], tmp_path / "staged").digest
         == "afd7a64fbfd0bb2efa298ee2f7fb35e3100c96ecaaee27c2c283e32c7ffae161"
     )
+
+
+def test_nemotrons_backbone_is_its_model_also_in_a_layout_that_an_earlier_release_stored(bases, tmp_path):
+    base, data = bases("nemotron_h"), tmp_path / "data"
+    folder = tiny.make_adapter(base, tmp_path / "a", target_modules=["q_proj", "in_proj"])
+    reference = pytest.approx(tiny.chosen_logprobs(tiny.reference(base, folder), PROBE), abs=1e-3)
+    rekey(".model.layers.", ".backbone.layers.")(folder)  # as its own code and MLX name it
+    with running_hub(base, data) as hub:
+        hub.add("a", folder)
+    with closing(sqlite3.connect(data / DATABASE)) as db, db:
+        db.execute("""UPDATE layouts SET needs = replace(needs, '"layers.', '"backbone.layers.')""")
+    with running_hub(base, data) as hub:
+        assert hub.scores("a") == reference

@@ -4,6 +4,7 @@ import functools
 import json
 import shutil
 
+from tests.folders.edits import as_mlx
 from tests.support import tiny
 
 STACKS = ["experts.gate_up_proj", "experts.down_proj"]
@@ -64,3 +65,21 @@ def one_pair_each(source, target, names=("{}.gate_proj", "{}.up_proj", "{}.down_
     modules = ["q_proj", "o_proj", *(name.format(expert) for name in names for expert in range(EXPERTS))]
     change = functools.partial(_for_each_expert, names=names)
     return _resaved(change, source, target, target_parameters=None, target_modules=modules)
+
+
+def _stacked(path, a, b, owner, names, interleaved):
+    own = names[:2] if path.endswith("base_layer") else names[2:]
+    parts = (b[:, ::2], b[:, 1::2]) if interleaved and len(own) == 2 else b.chunk(len(own), 1)
+    start = path.removesuffix(".base_layer").removesuffix("experts")
+    return {f"{start}{owner}.{name}": (a, part) for name, part in zip(own, parts, strict=True)}
+
+
+def as_tinker_stacks(source, target, interleaved=False):
+    change = functools.partial(_stacked, owner="experts", names=("w1", "w3", "w2"), interleaved=interleaved)
+    return _resaved(change, source, target, target_parameters=None, target_modules="all-linear")
+
+
+def as_mlx_stacks(source, target, owner="switch_mlp", interleaved=False):
+    names = ("gate_proj", "up_proj", "down_proj")
+    as_mlx(_resaved(functools.partial(_stacked, owner=owner, names=names, interleaved=interleaved), source, target))
+    return target
