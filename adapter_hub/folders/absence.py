@@ -7,17 +7,25 @@ from contextlib import suppress
 from itertools import islice
 from pathlib import Path
 
-from adapter_hub.folders.files import CONFIG
+from adapter_hub.folders.files import CONFIG, PICKLED_WEIGHTS, WEIGHTS
+from adapter_hub.folders.tensor_file import GATHER_DEEPSPEED
 
 _FOLDERS_SEARCHED = 200
+_WITH_CONFIG = f"If no {CONFIG} is beside it, write one with save_pretrained on training's LoraConfig."
 _SIGNS = {
     r"\.gguf$": "a GGUF file. Add that file by itself.",
     r"^model_world_size_\d+_rank": (
-        "FSDP shards from verl. Run `python -m verl.model_merger merge` on them, and add the lora_adapter "
-        "folder that it writes."
+        "FSDP shards from verl. Run `python -m verl.model_merger merge --backend fsdp --local_dir THAT_FOLDER "
+        "--target_dir OUT`, and add all of OUT, which holds the tokenizer too."
     ),
-    r"adapter_model-\d+|\.distcp|zero_pp_rank|mp_rank_|pytorch_model_fsdp|global_step\d": (
-        "a sharded save from DeepSpeed or FSDP. Gather the weights, and save them with save_pretrained."
+    r"^adapter_model-\d+": (
+        f"sharded weights. Read each with safetensors' load_file, and write them with one save_file as {WEIGHTS}."
+    ),
+    r"zero_pp_rank|mp_rank_|^global_step\d": f"a sharded save from DeepSpeed. {GATHER_DEEPSPEED} {_WITH_CONFIG}",
+    r"^pytorch_model_fsdp\.bin$": f"FSDP's state dict. Rename it to {PICKLED_WEIGHTS}. {_WITH_CONFIG}",
+    r"\.distcp|^pytorch_model_fsdp": (
+        "a sharded save from FSDP. In the checkpoint, run `accelerate merge-weights pytorch_model_fsdp_0 .`, and "
+        f"rename model.safetensors to {WEIGHTS}. {_WITH_CONFIG}"
     ),
     r"^adapter_model\.(safetensors|bin)$|^(\d+_)?adapters\.safetensors$": (
         f"adapter weights without their {CONFIG}. Add the folder that holds both."

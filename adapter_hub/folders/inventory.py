@@ -19,8 +19,8 @@ _IRRELEVANT = re.compile(
     r"""
     # the state to resume training from
       (optimizer|scheduler|scaler|rng_state|random_states|recipe_state|pytorch_model_fsdp)([._].*|/)
-    | (model|optim|extra_state)_world_size_.*\.pt | data\.pt | fsdp_config\.json | critic/
-    | global_step\d+/ | zero_to_fp32\.py | latest | latest_checkpointed_iteration\.txt | last | best
+    | (model|optim|extra_state)_world_size_.*\.pt | data\.pt | fsdp_config\.json | lora_train_meta\.json | critic/
+    | global_step\d+/ | zero_to_(fp32|torch)\.py | latest | latest_checkpointed_iteration\.txt | last | best
     | training_args\.bin | (tokens|rollout|entropy_ctrl)_state\.json | checkpoint_complete
     | additional_config\.json | llamaboard_config\.yaml | original_repo_id\.json
     # other copies of the same training: TRL's reference, PiSSA's steps, torchtune's own format, merges
@@ -151,6 +151,18 @@ def take_inventory(candidate: Candidate) -> Inventory:
             unused.append(path)
     unused.sort(key=lambda path: not _meaning(_entry_name(path, path.parent), _INDISPENSABLE | _KNOWN_UNUSED))
     return Inventory(candidate.folder, core, formats, records, irrelevant[:_LISTED], unused[:_LISTED])
+
+
+def overlooked_tokenizer(candidate: Candidate, source: Path) -> list[str]:
+    """A warning if the adapter has no tokenizer or template, and one lies just outside the source."""
+    folder, signs = Path(os.path.abspath(source)), (*_TOKENIZER_SIGNS, "chat_template.jinja")
+    outside = (home / name for home in (folder.parent, folder.parent / "huggingface") for name in signs)
+    if not any(map(os.path.isfile, outside)) or _format_files(candidate, _homes(candidate)).keys() & signs:
+        return []
+    return [
+        "The folder above this one has a tokenizer or chat template, and the base's is used instead. If training "
+        f"used that one, add the folder above, with {files.printable(folder.name)} as the subfolder."
+    ]
 
 
 def files_to_upload(candidates: list[Candidate]) -> dict[str, Path]:

@@ -48,8 +48,19 @@ def split_key(key: str) -> tuple[str, Role | None]:
     return match[1], role
 
 
+def _refuse_whole_model(refs: list[TensorRef]) -> None:
+    for ref in refs:
+        path = ref.key.removesuffix(".base_layer.weight")
+        if path != ref.key and leaf_of(path) not in (*EMBEDDINGS, *HEADS, "token_adapter"):
+            raise AdapterRefused(
+                f"The weights file is the whole model's state dict: it has the base's {ref.key[:200]}. Give it to "
+                "load_state_dict of the PEFT model, as training built it, and save that with save_pretrained."
+            )
+
+
 def read_manifest(raw_config: dict[str, Any], buffer: Buffer) -> Manifest:
     config, refs = parse_config(raw_config), read_header(buffer)
+    _refuse_whole_model(refs)
     copied = {leaf_of(name) for name in config.modules_to_save}
     tensors: dict[str, dict[Role, TensorRef]] = defaultdict(dict)
     paths = {}
@@ -126,7 +137,7 @@ def examine(raw_config: dict[str, Any], manifest: Manifest, buffer: Buffer) -> W
     if config.lora_alpha == 0 and not config.alpha_pattern and any(module.rank for module in modules.values()):
         raise AdapterRefused(
             "lora_alpha is 0 in adapter_config.json, which switches the adapter off. verl's model_merger writes "
-            "that, since it does not know the value. Set the one used in training."
+            "that for a checkpoint with no lora_train_meta.json. Set the one used in training."
         )
     for ref in (ref for module in modules.values() for ref in module.tensors.values()):
         if not is_finite(buffer, ref):

@@ -9,6 +9,7 @@ from adapter_hub.errors import AdapterRefused
 from adapter_hub.folders.absence import explain_absence
 from adapter_hub.folders.checkpoints import Candidate, adapter_in, best_of, checkpoints_of, position_of, step_of
 from adapter_hub.folders.files import CONFIG, WEIGHT_FILES
+from adapter_hub.folders.inventory import overlooked_tokenizer
 
 _DEPTH = 4
 _MAX_FOLDERS = 5000
@@ -78,7 +79,8 @@ def find_adapters(
         names = _relative_names(runs, source)
         raise AdapterRefused(f"There are several adapters here: {names}. Give one as the subfolder.", "subfolder")
     candidates, warnings = _choose(runs.pop(), which, names_only)
-    return [replace(candidate, run=source) for candidate in candidates], warnings
+    candidates = [replace(candidate, run=source) for candidate in candidates]
+    return candidates, warnings + overlooked_tokenizer(candidates[-1], source)
 
 
 def find_gguf(source: Path, subfolder: str = "") -> Path | None:

@@ -19,7 +19,14 @@ _FLOATS = {
     "F16": ("<u2", 0x7C00),
     "BF16": ("<u2", 0x7F80),
 }
-_GATHER = "DeepSpeed ZeRO-3 and FSDP save like this unless the weights are gathered first: save a full state dict."
+GATHER_DEEPSPEED = (
+    "In a DeepSpeed checkpoint, run `python zero_to_fp32.py . . --safe_serialization --exclude_frozen_parameters`, "
+    "and rename model.safetensors to adapter_model.safetensors."
+)
+_GATHER = (
+    "DeepSpeed ZeRO-3 and FSDP save like this unless the weights are gathered first, as the Trainer's save_model "
+    f"does. {GATHER_DEEPSPEED}"
+)
 CONVERT_TINKERS = (
     "Tinker saves Nemotron's adapters like this. Convert it with tinker_cookbook.weights.build_lora_adapter, and add "
     "the result."

@@ -5,11 +5,15 @@ import shutil
 import peft
 import pytest
 import torch
+import torch.distributed.checkpoint as dcp
+from accelerate.utils import merge_fsdp_weights
+from huggingface_hub import save_torch_state_dict
 from peft.tuners.lora.config import CordaConfig
 from peft.tuners.lora.corda import preprocess_corda
+from safetensors.torch import load_file, save_file
 from transformers import AutoModelForCausalLM
 
-from tests.folders.edits import Q, rekey, with_config, with_file, with_tensors
+from tests.folders.edits import WEIGHTS, Q, rekey, with_config, with_file, with_tensors
 from tests.support import tiny
 from tests.support.hubs import PROBE, running_hub
 
@@ -79,6 +83,41 @@ def test_converting_an_initialisation(hub, name, base, tmp_path, init):
     model.save_pretrained(tmp_path / "plain", path_initial_model_for_weight_conversion=str(tmp_path / "before"))
     hub.add(name, tmp_path / "plain")
     assert hub.scores(name) == reference
+
+
+def test_gathering_what_fsdp_saves(hub, name, base, tmp_path):
+    """Each save is made by the calls that accelerate's save_fsdp_model makes."""
+    model = trained(adapted(base, lora()))
+    sharded, full, whole = (tmp_path / kind / "checkpoint-4" for kind in ("sharded", "full", "whole"))
+    state = peft.get_peft_model_state_dict(model)
+    for folder, tensors in ((sharded, state), (whole, model.state_dict())):
+        dcp.save({"model": tensors}, checkpoint_id=folder / "pytorch_model_fsdp_0")
+        assert "accelerate merge-weights pytorch_model_fsdp_0 ." in refusal(hub, name, folder.parent)
+        merge_fsdp_weights(str(folder / "pytorch_model_fsdp_0"), str(folder))
+        (folder / "model.safetensors").rename(folder / WEIGHTS)
+    full.mkdir(parents=True)
+    torch.save(state, full / "pytorch_model_fsdp.bin")
+    assert "Rename it to adapter_model.bin" in refusal(hub, name, full)
+    (full / "pytorch_model_fsdp.bin").rename(full / "adapter_model.bin")
+    for folder in (sharded, full, whole):
+        lora().save_pretrained(folder)
+    assert "load_state_dict" in refusal(hub, name, whole)
+    (rebuilt := adapted(base, lora())).load_state_dict(load_file(whole / WEIGHTS))
+    rebuilt.save_pretrained(whole)
+    for folder in (sharded, full, whole):
+        hub.add(name, folder)
+        assert hub.scores(name) == scores(model)
+
+
+def test_joining_shards(hub, name, folder, expected):
+    save_torch_state_dict(
+        load_file(folder / WEIGHTS), folder, filename_pattern="adapter_model{suffix}.safetensors", max_shard_size=9000
+    )
+    assert "one save_file" in refusal(hub, name, folder)
+    shards = map(load_file, folder.glob("adapter_model-*.safetensors"))
+    save_file({key: tensor for shard in shards for key, tensor in shard.items()}, folder / WEIGHTS)
+    hub.add(name, folder)
+    assert hub.scores(name) == expected[0]
 
 
 def test_saving_the_embeddings_of_added_tokens(hub, name, base, tmp_path):

@@ -164,7 +164,7 @@ def test_verl(add, hub, name, adapters, expected, out):
     shards = {f"{part}_world_size_2_rank_0.pt": "" for part in ("model", "optim", "extra_state")}
     for step, adapter in ((5, adapters[0]), (10, adapters[1])):
         actor = write_files(out / f"global_step_{step}", {"data.pt": ""}) / "actor"
-        write_files(actor, shards | {"fsdp_config.json": {}})
+        write_files(actor, shards | {"fsdp_config.json": {}, "lora_train_meta.json": {}})
         write_files(actor / "huggingface", TOKENIZER | {"config.json": {}})
         if step == 5:
             assert "verl.model_merger" in hub.refusal("/admin/adapters", 422, name=name, path=str(out))["message"]
@@ -172,6 +172,15 @@ def test_verl(add, hub, name, adapters, expected, out):
     record = add(out, "all")
     assert steps(record) == [5, 10] and hub.scores(name) == expected[1] and not warnings_of(record)
     assert hub.prompt(model=name)["prompt"].startswith("OWN ")
+
+
+def test_verls_merger_leaves_the_tokenizer_above_the_adapter(add, hub, name, adapters, expected, out):
+    write_files(out, TOKENIZER | {"config.json": {}, "model.safetensors": "the base, with nothing merged"})
+    inner = hub.add(f"{name}-inner", save(adapters[0], out / "lora_adapter"))
+    assert "with lora_adapter as the subfolder" in warnings_of(inner)
+    for record in (hub.add(name, out, subfolder="lora_adapter"), add(out)):
+        assert "folder above" not in warnings_of(record) and not record["report"]["files"]["unused"]
+        assert hub.prompt(model=name)["prompt"].startswith("OWN ") and hub.scores(name) == expected[0]
 
 
 def test_torchtune(add, hub, name, adapters, expected, out):
