@@ -150,7 +150,8 @@ def _read_base_config(path: Path, training: Training, inventory: Inventory) -> N
     if inventory.has("adapter_model.pt") and config.get("model_type") in ("qwen2", "qwen3"):
         training.warnings.append(
             "torchtune reorders the rows of q_proj and k_proj for PEFT as Llama needs, and does so for Qwen too, "
-            "where that is wrong. If this adapter targets those, serve torchtune's merged weights with --base."
+            "where that is wrong. If this adapter targets those, its answers are not training's: move "
+            "adapter_config.json out of the folder, and serve the merged weights in it with --base."
         )
 
 

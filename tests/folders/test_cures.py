@@ -13,6 +13,8 @@ from peft.tuners.lora.corda import preprocess_corda
 from safetensors.torch import load_file, save_file
 from transformers import AutoModelForCausalLM
 
+from adapter_hub.errors import StartupError
+from adapter_hub.model.loading.base_name import check_base_exists
 from tests.folders.edits import WEIGHTS, Q, rekey, with_config, with_file, with_tensors
 from tests.support import tiny
 from tests.support.hubs import PROBE, running_hub
@@ -166,3 +168,12 @@ def test_serving_a_merge_or_reloras_weights_as_the_base(hub, name, base, folder,
     with running_hub(str(altered), tmp_path / "data") as other:
         other.add(name, folder)
         assert other.scores(name) == scores(tiny.reference(str(altered), folder))
+
+
+def test_serving_the_merged_weights_beside_torchtunes_adapter(base, folder, expected):
+    tiny.reference(base, folder).merge_and_unload().save_pretrained(folder)
+    with pytest.raises(StartupError, match=r"move adapter_config\.json out"):
+        check_base_exists(str(folder))
+    (folder / "adapter_config.json").unlink()
+    check_base_exists(str(folder))
+    assert tiny.chosen_logprobs(tiny.reference(str(folder)), PROBE) == expected[0]

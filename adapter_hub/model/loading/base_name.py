@@ -64,6 +64,11 @@ def check_base_exists(name: str) -> None:
         return
     if folder.is_dir():
         if (folder / "adapter_config.json").exists():
+            if any(folder.glob("model*.safetensors")):
+                raise StartupError(
+                    f"{name} holds an adapter beside a whole model, as torchtune saves, and transformers would apply "
+                    "it on top. To serve the model, move adapter_config.json out of the folder."
+                )
             raise StartupError(f"{name} is an adapter. Give its base as --base, and add: --adapter NAME={name}")
         if not (folder / "config.json").exists():
             if files := sorted(folder.glob("*.gguf")):
