@@ -13,7 +13,7 @@ Rank = Annotated[int, msgspec.Meta(ge=1, le=1 << 20)]
 Alpha = Annotated[float, msgspec.Meta(ge=-1e9, le=1e9)]
 TokenIds = list[Annotated[int, msgspec.Meta(ge=0, lt=1 << 20)]]
 
-MERGE = "Merge it into its base with PEFT's merge_and_unload, and serve the result as --base."
+MERGE = "Merge it into its base with PEFT's merge_and_unload, save the tokenizer too, and serve that as --base."
 _CANNOT_MERGE = "PEFT cannot merge it either: serve it with PEFT itself, or train again with plain LoRA."
 _CONVERT = (
     "Convert it to plain LoRA with save_pretrained(..., path_initial_model_for_weight_conversion=...), "

@@ -119,7 +119,10 @@ def load_pretrained(source: str) -> tuple[Vocabulary, Any]:
     else:
         loaded = AutoTokenizer.from_pretrained(source, trust_remote_code=False)
     named = {name: token for name, token in loaded.special_tokens_map.items() if isinstance(token, str)}
-    return Vocabulary(loaded.backend_tokenizer, named), loaded
+    vocabulary = Vocabulary(loaded.backend_tokenizer, named)
+    if vocabulary.size <= len(vocabulary.added):  # without its files, Qwen's loads all the same, and drops all text
+        raise ValueError("its vocabulary is missing")
+    return vocabulary, loaded
 
 
 def load_vocabulary(files: Mapping[str, bytes]) -> Vocabulary:

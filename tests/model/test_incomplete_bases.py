@@ -1,4 +1,4 @@
-"""A base is never served with weights that transformers made up."""
+"""A base is never served with weights or a tokenizer that transformers made up."""
 
 import json
 import shutil
@@ -7,6 +7,7 @@ import pytest
 from safetensors.torch import load_file, save_file
 
 from adapter_hub.errors import StartupError
+from adapter_hub.text.pretrained import base_tokenizer
 from tests.model.variants import job_for, largest_error, prompt_of
 from tests.support import vision
 from tests.support.engines import real_engine, run_all
@@ -56,3 +57,9 @@ def test_without_its_tower_a_base_serves_text_and_says_why_it_takes_no_images(tm
     headless = damaged(whole, tmp_path / "headless", without("lm_head"))
     with pytest.raises(StartupError, match="no weights for lm_head"), real_engine(headless):
         pass
+
+
+def test_a_merge_that_was_saved_without_its_tokenizer_gets_no_empty_one(bases, tmp_path):
+    shutil.copytree(bases("qwen3"), tmp_path / "merged", ignore=shutil.ignore_patterns("tokenizer*"))
+    with pytest.raises(ValueError, match="its vocabulary is missing"):
+        base_tokenizer(str(tmp_path / "merged"), None)
