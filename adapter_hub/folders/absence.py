@@ -21,20 +21,21 @@ _SIGNS = {
     r"^adapter_model-\d+": (
         f"sharded weights. Read each with safetensors' load_file, and write them with one save_file as {WEIGHTS}."
     ),
-    r"zero_pp_rank|mp_rank_|^global_step\d": f"a sharded save from DeepSpeed. {GATHER_DEEPSPEED} {_WITH_CONFIG}",
-    r"^pytorch_model_fsdp\.bin$": f"FSDP's state dict. Rename it to {PICKLED_WEIGHTS}. {_WITH_CONFIG}",
-    r"\.distcp|^pytorch_model_fsdp": (
-        "a sharded save from FSDP. In the checkpoint, run `accelerate merge-weights pytorch_model_fsdp_0 .`, and "
-        f"rename model.safetensors to {WEIGHTS}. {_WITH_CONFIG}"
-    ),
     r"^adapter_model\.(safetensors|bin)$|^(\d+_)?adapters\.safetensors$": (
         f"adapter weights without their {CONFIG}. Add the folder that holds both."
     ),
     r"^adapter_model\.pt$": (
         "an adapter in torchtune's own format, with no PEFT copy. Serve torchtune's merged weights with --base."
     ),
-    r"^model(-\d+-of-\d+)?\.safetensors$|^pytorch_model.*\.bin$": (
+    r"^model(-\d+-of-\d+)?\.safetensors$|^pytorch_model(?!_fsdp).*\.bin$": (
         "full or merged model weights. Serve those with --base, or save the adapter without merging it."
+    ),
+    # After full weights, which these commands would overwrite.
+    r"zero_pp_rank|mp_rank_|^global_step\d": f"a sharded save from DeepSpeed. {GATHER_DEEPSPEED} {_WITH_CONFIG}",
+    r"^pytorch_model_fsdp\.bin$": f"FSDP's state dict. Rename it to {PICKLED_WEIGHTS}. {_WITH_CONFIG}",
+    r"\.distcp|^pytorch_model_fsdp": (
+        "a sharded save from FSDP. In the checkpoint, run `accelerate merge-weights pytorch_model_fsdp_0 .`, and "
+        f"rename model.safetensors to {WEIGHTS}. {_WITH_CONFIG}"
     ),
 }
 

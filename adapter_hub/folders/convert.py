@@ -17,10 +17,10 @@ _MLX_PROJECTIONS = {"fc1": "up_proj", "fc2": "down_proj"}
 _MLX_SUFFIXES = {"lora_a": "lora_A.weight", "lora_b": "lora_B.weight", "m": "lora_magnitude_vector"}
 
 
-def _renamed(path: str, between: str = ".") -> str:
-    """A stack of experts gets transformers' names, with `between` where an expert's number goes."""
+def _renamed(path: str) -> str:
+    """A stack of experts gets transformers' names."""
     stack = _MLX_EXPERTS.fullmatch(path)
-    return f"{stack[1]}.experts{between}{_MLX_PROJECTIONS.get(stack[2], stack[2])}" if stack else path
+    return f"{stack[1]}.experts.{_MLX_PROJECTIONS.get(stack[2], stack[2])}" if stack else path
 
 
 def convert_mlx(config: dict[str, Any], source: Path, target: Path) -> dict[str, Any]:
@@ -30,7 +30,7 @@ def convert_mlx(config: dict[str, Any], source: Path, target: Path) -> dict[str,
     if config.get("fine_tune_type") == "full":
         raise AdapterRefused(f"This is a full MLX fine-tune. {_FUSE}")
     if not isinstance(scale, int | float):
-        raise AdapterRefused("This MLX adapter's config has no lora_parameters.scale. Add the one used in training.")
+        raise AdapterRefused("This MLX adapter's lora_parameters.scale is missing or not a number. Set training's.")
     buffer = open_buffer(source)
     tensors, ranks, modules = [], {}, set()
     for ref in read_header(buffer):
@@ -60,9 +60,12 @@ def convert_mlx(config: dict[str, Any], source: Path, target: Path) -> dict[str,
         scales = {path: own_scales.get(path, scale) for path in ranks}
         if not all(isinstance(value, int | float) for value in scales.values()):
             raise AdapterRefused("unsloth_mlx_lora_module_scales must hold a number for each module. Mend it.")
-        patterns = {path: _renamed(path, between=r"\.\d+\.") for path in ranks}
-        converted["rank_pattern"] = {patterns[path]: ranks[path] for path in ranks}
-        converted["alpha_pattern"] = {patterns[path]: scales[path] * ranks[path] for path in ranks}
+        stacks = dict.fromkeys(filter(_MLX_EXPERTS.fullmatch, ranks), r"experts\.\d+\.\w+")
+        if len({(ranks[path], scales[path]) for path in stacks}) > 1:
+            raise AdapterRefused("This adapter's experts differ in rank or scale. Serve it with Unsloth on MLX.")
+        patterns = stacks | {path: path for path in ranks if path not in stacks}  # the commonest first
+        converted["rank_pattern"] = {pattern: ranks[path] for path, pattern in patterns.items()}
+        converted["alpha_pattern"] = {pattern: scales[path] * ranks[path] for path, pattern in patterns.items()}
     return converted
 
 

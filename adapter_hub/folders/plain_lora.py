@@ -17,6 +17,7 @@ Json = dict[str, Any]
 Tensors = dict[str, tuple[str, np.ndarray]]  # by key: the dtype, and the raw bits
 _A, _B = ".lora_A.weight", ".lora_B.weight"
 _MAX_EXPANDED = 8 * GIB
+_STACK = re.compile(r".{1,150}\.experts\.\w{1,30}")
 _MAX_EXPERT_PAIRS = 150_000  # their keys must fit a safetensors header
 _MAX_EXPERT_GROWTH = 16
 
@@ -68,7 +69,7 @@ def _expand_blocks(config: Json, tensors: Tensors) -> None:
 
 def _unstack_experts(config: Json, tensors: Tensors) -> None:
     """Tinker and MLX stack one pair for each expert. Tinker's experts share either A or B, as a stack of one."""
-    stacks = {path: pair for path, pair in _pairs(tensors, 3).items() if path.rpartition(".")[0].endswith(".experts")}
+    stacks = {path: pair for path, pair in _pairs(tensors, 3).items() if _STACK.fullmatch(path)}
     counts = {path: max(len(a), len(b)) for path, (a, b) in stacks.items()}
     expanded = sum(counts[path] * (a[0].nbytes + b[0].nbytes) for path, (a, b) in stacks.items())
     size = sum(bits.nbytes for _, bits in tensors.values())
@@ -91,8 +92,9 @@ def _unstack_experts(config: Json, tensors: Tensors) -> None:
 
 
 def _rename_tinkers_modules(config: Json, tensors: Tensors) -> None:
-    if part := next((key for key in tensors if ".mixer.gate_proj." in key), None):  # in_proj's width is not recorded
-        raise AdapterRefused(f"{part[:200]} adapts a part of Mamba's in_proj. {CONVERT_TINKERS}")
+    for key in tensors:  # the width of the rest of in_proj is not recorded
+        if ".mixer.gate_proj." in key and key.replace(".gate_proj.", ".x_proj.") in tensors:
+            raise AdapterRefused(f"{key[:200]} adapts a part of Mamba's in_proj. {CONVERT_TINKERS}")
     for path, (a, b) in _pairs(tensors).items():
         # For a tied base, Tinker's converter files the head's LoRA under the embedding's name.
         heads = "unembed_tokens|embed_tokens" if a.shape[1] < len(b) else "unembed_tokens"

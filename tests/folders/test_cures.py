@@ -15,7 +15,7 @@ from transformers import AutoModelForCausalLM
 
 from adapter_hub.errors import StartupError
 from adapter_hub.model.loading.base_name import check_base_exists
-from tests.folders.edits import WEIGHTS, Q, rekey, with_config, with_file, with_tensors
+from tests.folders.edits import WEIGHTS, Q, rekey, with_config, with_file, with_tensors, write_files
 from tests.support import tiny
 from tests.support.hubs import PROBE, running_hub
 
@@ -109,6 +109,12 @@ def test_gathering_what_fsdp_saves(hub, name, base, tmp_path):
     for folder in (sharded, full, whole):
         hub.add(name, folder)
         assert hub.scores(name) == scores(model)
+
+
+def test_no_command_is_advised_that_would_overwrite_full_weights(hub, name, tmp_path):
+    write_files(tmp_path, {"global_step4/zero_pp_rank_0_mp_rank_00_model_states.pt": "0"})
+    assert "zero_to_fp32.py . ." in refusal(hub, name, tmp_path)
+    assert "full or merged" in refusal(hub, name, write_files(tmp_path, {"model.safetensors": "0"}))
 
 
 def test_joining_shards(hub, name, folder, expected):

@@ -110,7 +110,7 @@ def test_tinkers_and_mlxs_stacks_equal_peft_and_so_do_their_exports(bases, tmp_p
     tiny.edit_tensors(tinkers, with_one_copy_of_each_shared_half)
     mlxs = as_mlx_stacks(saved, tmp_path / "mlx", "experts" if interleaved else "switch_mlp", interleaved)
     tiny.edit_config(own_scales := shutil.copytree(mlxs, tmp_path / "scaled"), lora_parameters={"scale": 1.0})
-    paths = (key.rpartition(".")[0] for key in load_file(mlxs / "adapters.safetensors"))
+    paths = [key.rpartition(".")[0] for key in load_file(mlxs / "adapters.safetensors")]
     tiny.edit_config(own_scales, unsloth_mlx_lora_module_scales=dict.fromkeys(paths, 2.0))
     with running_hub(base, tmp_path / "data") as hub:
         for folder in (tinkers, mlxs, own_scales):
@@ -118,6 +118,8 @@ def test_tinkers_and_mlxs_stacks_equal_peft_and_so_do_their_exports(bases, tmp_p
             assert hub.scores(folder.name) == expected != hub.scores("base")
             Client(hub.url).export(folder.name, folder / "out")
             assert peft_scores(base, folder / "out").expected == expected
+        tiny.edit_config(own_scales, unsloth_mlx_lora_module_scales={max(paths, key=len): 2.0})
+        assert "experts differ" in hub.refusal("/admin/adapters", 422, name="x", path=str(own_scales))["message"]
 
 
 UNREADABLE_STACKS = {
@@ -127,7 +129,7 @@ UNREADABLE_STACKS = {
     "16 times": {"experts.w1": ((1, 4, 4096), (1000, 1, 4))},
     "150,000 pairs": {"experts.w1": ((1, 1, 1), (200_000, 1, 1))},
     "empty. Tinker.*build_lora_adapter": {"experts.w3": ((0,), (0,))},
-    "in_proj. Tinker.*build_lora_adapter": {"gate_proj": ((4, 8), (8, 4))},
+    "in_proj. Tinker.*build_lora_adapter": dict.fromkeys(("gate_proj", "x_proj"), ((4, 8), (8, 4))),
 }
 
 
