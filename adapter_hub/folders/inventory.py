@@ -153,15 +153,16 @@ def take_inventory(candidate: Candidate) -> Inventory:
     return Inventory(candidate.folder, core, formats, records, irrelevant[:_LISTED], unused[:_LISTED])
 
 
-def overlooked_tokenizer(candidate: Candidate, source: Path) -> list[str]:
+def overlooked_tokenizer(candidate: Candidate, source: Path, subfolder: str) -> list[str]:
     """A warning if the adapter has no tokenizer or template, and one lies just outside the source."""
     folder, signs = Path(os.path.abspath(source)), (*_TOKENIZER_SIGNS, "chat_template.jinja")
     outside = (home / name for home in (folder.parent, folder.parent / "huggingface") for name in signs)
     if not any(map(os.path.isfile, outside)) or _format_files(candidate, _homes(candidate)).keys() & signs:
         return []
+    from_above = files.printable(Path(folder.name, subfolder).as_posix())
     return [
         "The folder above this one has a tokenizer or chat template, and the base's is used instead. If training "
-        f"used that one, add the folder above, with {files.printable(folder.name)} as the subfolder."
+        f"used that one, add the folder above, with {from_above} as the subfolder."
     ]
 
 

@@ -80,7 +80,7 @@ def find_adapters(
         raise AdapterRefused(f"There are several adapters here: {names}. Give one as the subfolder.", "subfolder")
     candidates, warnings = _choose(runs.pop(), which, names_only)
     candidates = [replace(candidate, run=source) for candidate in candidates]
-    return candidates, warnings + overlooked_tokenizer(candidates[-1], source)
+    return candidates, warnings + overlooked_tokenizer(candidates[-1], source, subfolder)
 
 
 def find_gguf(source: Path, subfolder: str = "") -> Path | None:

@@ -183,6 +183,14 @@ def test_verls_merger_leaves_the_tokenizer_above_the_adapter(add, hub, name, ada
         assert hub.prompt(model=name)["prompt"].startswith("OWN ") and hub.scores(name) == expected[0]
 
 
+def test_the_advice_on_an_overlooked_tokenizer_keeps_the_subfolder(hub, name, adapters, out):
+    for label, adapter in zip(("policy", "judge"), adapters, strict=False):
+        save(adapter, write_files(out, TOKENIZER) / "saves" / label)
+    assert "with saves/policy as the subfolder" in warnings_of(hub.add(name, out / "saves", subfolder="policy"))
+    hub.add(name, out, subfolder="saves/policy")
+    assert hub.prompt(model=name)["prompt"].startswith("OWN ")
+
+
 def test_torchtune(add, hub, name, adapters, expected, out):
     config = "model:\n  _component_: torchtune.models.qwen3.lora_qwen3_4b\n  quantize_base: true\n"
     write_files(out, {"torchtune_config.yaml": config, "logs/log_1.txt": ""})
