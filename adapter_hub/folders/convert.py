@@ -17,12 +17,6 @@ _MLX_PROJECTIONS = {"fc1": "up_proj", "fc2": "down_proj"}
 _MLX_SUFFIXES = {"lora_a": "lora_A.weight", "lora_b": "lora_B.weight", "m": "lora_magnitude_vector"}
 
 
-def _renamed(path: str) -> str:
-    """A stack of experts gets transformers' names."""
-    stack = _MLX_EXPERTS.fullmatch(path)
-    return f"{stack[1]}.experts.{_MLX_PROJECTIONS.get(stack[2], stack[2])}" if stack else path
-
-
 def convert_mlx(config: dict[str, Any], source: Path, target: Path) -> dict[str, Any]:
     """Returns the PEFT config. MLX transposes all matrices but experts', and its scale is the multiplier itself."""
     parameters = config.get("lora_parameters")
@@ -40,7 +34,8 @@ def convert_mlx(config: dict[str, Any], source: Path, target: Path) -> dict[str,
             raise AdapterRefused(f"The MLX tensor {ref.key} is not plain LoRA or DoRA. {_FUSE}")
         if leaf_of(path) in EMBEDDINGS:
             raise AdapterRefused(f"MLX applies {ref.key} to a tied head too, unlike PEFT. {_FUSE}")
-        key, bits = f"base_model.model.{_renamed(path)}.{_MLX_SUFFIXES[suffix]}", bits_of(buffer, ref)
+        renamed = f"{stack[1]}.experts.{_MLX_PROJECTIONS.get(stack[2], stack[2])}" if stack else path
+        key, bits = f"base_model.model.{renamed}.{_MLX_SUFFIXES[suffix]}", bits_of(buffer, ref)
         tensors.append((key, ref.dtype, bits if stack else bits.T))
         modules.add(path)
         if suffix == "lora_a":

@@ -84,6 +84,7 @@ def _tool_traits(sampler: _Sampler, plain_prompt: str) -> ToolTraits:
 
     spellings = ((as_text, is_null) for is_null in (False, True) for as_text in (False, True))
     spelling = next((one for one in spellings if CALL[0] in sampler.reply(calling(*one, _SHORT_ID))), (True, False))
+    as_text, is_null = spelling
     turn = sampler.turn(call := calling(*spelling, _SHORT_ID))
     shows_calls = CALL[0] in turn
     result = sampler.message("tool", _RESULT, tool_call_id=_SHORT_ID, name=CALL[0])
@@ -91,8 +92,8 @@ def _tool_traits(sampler: _Sampler, plain_prompt: str) -> ToolTraits:
         lists_tools=sampler.ask() not in ("", plain_prompt),
         call_turn=turn if shows_calls else "",
         shows_results=_RESULT in sampler.reply(call, result),
-        arguments_as_text=spelling[0],
-        calls_need_null=spelling[1],
+        arguments_as_text=as_text,
+        calls_need_null=is_null,
         one_call_a_turn=shows_calls
         and sampler.reply(calling(*spelling, _SHORT_ID, _SHORT_ID)).count(CALL[0]) <= turn.count(CALL[0]),
         short_ids=shows_calls and not sampler.reply(calling(*spelling, _SHORT_ID * 2)),
