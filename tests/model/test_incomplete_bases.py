@@ -48,6 +48,11 @@ def test_it_is_refused_by_name(bases, tmp_path, cause, quant):
         pass
 
 
+def test_a_packed_format_gets_a_warning_instead(bases, tmp_path, caplog):
+    with real_engine(damaged(bases("bitnet"), tmp_path / "base", without("lm_head")), runner="stock"):
+        assert "no weights for lm_head.weight. Unless its quantization" in caplog.text
+
+
 def test_without_its_tower_a_base_serves_text_and_says_why_it_takes_no_images(tmp_path):
     whole = vision.make_base(tmp_path / "whole", "qwen3_vl")
     with real_engine(damaged(whole, tmp_path / "text", without("visual"))) as engine:
