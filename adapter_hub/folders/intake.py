@@ -20,6 +20,7 @@ from adapter_hub.folders.labels import contradictions, drop_idle_options
 from adapter_hub.folders.manifest import examine, read_manifest
 from adapter_hub.folders.plain_lora import rewrite_as_plain_lora
 from adapter_hub.folders.tensor_file import open_buffer, read_header
+from adapter_hub.folders.torchtune_rows import mend_row_order
 from adapter_hub.folders.trainers import read_training
 
 _COPIED_AS_IS = ("tokenizer.model",)
@@ -89,6 +90,7 @@ def stage(candidate: Candidate, target: Path, permit: Callable[[Path], object] =
 
     saved_config = files.read_json(candidate.folder / CONFIG)
     config = _copy_weights(saved_config, candidate.weights, target / WEIGHTS)
+    config, row_warnings = mend_row_order(config, candidate.folder, target / WEIGHTS)
     buffer = open_buffer(target / WEIGHTS)
     config, label_warnings = drop_idle_options(config, [ref.key for ref in read_header(buffer)])
     manifest = read_manifest(config, buffer)
@@ -98,7 +100,9 @@ def stage(candidate: Candidate, target: Path, permit: Callable[[Path], object] =
     training = read_training(saved_config, facts.trained_on, inventory)
     facts.trained_precision, facts.trained_precision_from = training.precision, training.precision_from
     facts.files = inventory.facts()
-    facts.warnings += label_warnings + contradictions(config, manifest) + file_warnings + training.warnings
+    facts.warnings += (
+        row_warnings + label_warnings + contradictions(config, manifest) + file_warnings + training.warnings
+    )
 
     if isinstance(config.get("target_modules"), list):
         config["target_modules"].sort()  # PEFT writes a set, in a different order each time

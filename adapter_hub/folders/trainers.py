@@ -147,12 +147,6 @@ def _read_base_config(path: Path, training: Training, inventory: Inventory) -> N
     training.note_settings({"problem_type": config.get("problem_type")})
     if inventory.has("fsdp_config.json"):  # verl saves the model's own config; others copy the one on disk
         training.note_precision(UNQUANTIZED, path.name)
-    if inventory.has("adapter_model.pt") and config.get("model_type") in ("qwen2", "qwen3"):
-        training.warnings.append(
-            "torchtune reorders the rows of q_proj and k_proj for PEFT as Llama needs, and does so for Qwen too, "
-            "where that is wrong. If this adapter targets those, its answers are not training's: move "
-            "adapter_config.json out of the folder, and serve the merged weights in it with --base."
-        )
 
 
 _READERS: dict[str, Callable[[Path, Training, Inventory], None]] = {

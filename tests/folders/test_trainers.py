@@ -201,7 +201,7 @@ def test_torchtune(add, hub, name, adapters, expected, out):
         (save(adapter, out / f"epoch_{epoch}", files=files) / "adapter_model").mkdir()
     record = add(out)
     assert steps(record) == [None] and hub.scores(name) == expected[1] and not record["report"]["files"]["unused"]
-    assert record["report"]["trained_precision"] == "nf4" and "reorders the rows" in warnings_of(record)
+    assert record["report"]["trained_precision"] == "nf4"
 
 
 def test_mlx_checkpoints(add, hub, name, adapters, expected, out, tmp_path):
