@@ -2,6 +2,7 @@
 
 import json
 import shutil
+import subprocess
 
 import pytest
 from safetensors.torch import load_file, save_file
@@ -11,6 +12,7 @@ from adapter_hub.text.pretrained import base_tokenizer
 from tests.model.variants import job_for, largest_error, prompt_of
 from tests.support import vision
 from tests.support.engines import real_engine, run_all
+from tests.support.hubs import COMMAND
 
 
 def damaged(base, folder, rename=lambda key: key, **config):
@@ -46,6 +48,14 @@ def test_it_is_refused_by_name(bases, tmp_path, cause, quant):
     base = damaged(bases(architecture), tmp_path / "base", **fault)
     with pytest.raises(StartupError, match=cause), real_engine(base, quant=quant):
         pass
+
+
+def test_the_default_loader_gives_the_cure_too(bases, tmp_path):
+    base = damaged(bases("qwen3"), tmp_path / "base", without("layers.1.mlp"))
+    command = [*COMMAND, "serve", "--base", base, "--device", "cpu", "--port", "0", "--data-dir", tmp_path / "data"]
+    result = subprocess.run(command, capture_output=True, text=True, timeout=300)
+    error = " ".join(result.stderr.partition("error:")[2].split())
+    assert result.returncode and "layers.1.mlp" in error and "save_pretrained" in error
 
 
 def test_a_packed_format_gets_a_warning_instead(bases, tmp_path, caplog):

@@ -1,7 +1,8 @@
 """Whether a checkpoint filled the whole model. transformers makes up what is missing, and only logs that."""
 
 import logging
-from collections.abc import Callable, Collection, Sequence
+from collections.abc import Callable, Collection, Iterator, Sequence
+from contextlib import contextmanager
 from typing import Any
 
 from adapter_hub.errors import StartupError
@@ -24,6 +25,17 @@ def keep_report(log_report: Callable[..., None], *, model: Any, loading_info: An
     if loading_info.mismatched_keys and not options["ignore_mismatched_sizes"]:
         raise RuntimeError(_mismatch(*min(loading_info.mismatched_keys)))
     log_report(model=model, loading_info=loading_info, **options)
+
+
+@contextmanager
+def with_cure_for_missing_weights() -> Iterator[None]:
+    """On a CPU, Unsloth refuses them before we can, and gives no cure."""
+    try:
+        yield
+    except ValueError as error:
+        if "weights are not in the checkpoint" not in str(error):
+            raise
+        raise StartupError(f"{error} {_CURE} If only a tower is missing, --loader transformers serves text.") from error
 
 
 def _some(names: Collection[str]) -> str:

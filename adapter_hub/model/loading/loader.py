@@ -16,7 +16,7 @@ from adapter_hub.errors import StartupError
 from adapter_hub.folders.gguf.names import is_gguf
 from adapter_hub.model.device import free_memory
 from adapter_hub.model.loading.chatter import muffled
-from adapter_hub.model.loading.completeness import check_complete
+from adapter_hub.model.loading.completeness import check_complete, with_cure_for_missing_weights
 from adapter_hub.model.loading.download import download_weights
 from adapter_hub.model.loading.quantize import speed_up_quantization
 from adapter_hub.model.loading.streaming import streamed
@@ -175,7 +175,7 @@ def load_base(plan: LoadPlan) -> tuple[Any, str]:
         streamed(progress, quantizes_on_cpu, plan.narrow),
     ):
         if plan.loader == "unsloth":
-            with as_causal_lm(config):
+            with as_causal_lm(config), with_cure_for_missing_weights():
                 model = _load_with_unsloth(plan, quant == "nf4", printed)
         else:
             model = load_with_transformers(plan, quantizes)
