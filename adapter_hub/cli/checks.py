@@ -1,5 +1,6 @@
 """`check`, which needs no hub, and `verify`, which needs PEFT."""
 
+import os
 import tempfile
 from pathlib import Path
 from typing import TYPE_CHECKING, Annotated, Any
@@ -8,7 +9,7 @@ import typer
 
 from adapter_hub.cli.options import DEFAULT_URL, AsJson, Checkpoints, Key, Url, connect
 from adapter_hub.cli.output import CHECK_FAILED, REFUSED, errors, out, print_facts, print_json, weight_facts
-from adapter_hub.errors import HubError
+from adapter_hub.errors import BadRequest, HubError
 
 if TYPE_CHECKING:
     from adapter_hub.folders.intake import Staged
@@ -50,6 +51,8 @@ def check(
 
     renderer = Renderer()
     try:
+        if not os.path.exists(os.path.expanduser(folder)):
+            raise BadRequest(f"There is no {folder} here. `check` reads this machine's folders and archives.")
         with tempfile.TemporaryDirectory() as workspace:
             source = Source(folder, subfolder=subfolder, checkpoints=checkpoints, from_operator=True)
             staged, skipped = Intake(source, Settings(()), Path(workspace)).stage_all()

@@ -41,6 +41,8 @@ def test_check_explains_a_folder_or_its_refusal(folder):
     tiny.edit_config(folder, init_lora_weights="olora")
     refused = run("check", folder)
     assert refused.returncode == 1 and "OLoRA" in refused.stderr and "Traceback" not in refused.stderr
+    missing = run("check", "nowhere", cwd=folder)
+    assert missing.returncode == 1 and "There is no nowhere here" in missing.stderr
 
 
 def test_the_catalog_commands(hub, base, adapters, expected, tmp_path):
