@@ -8,10 +8,9 @@ import re
 from pathlib import Path
 from typing import Any
 
-import numpy as np
-
 from adapter_hub.errors import AdapterRefused
 from adapter_hub.folders.files import read_json
+from adapter_hub.folders.rotary_rows import pair_rows, unpair_rows
 from adapter_hub.folders.tensor_file import bits_of, open_buffer, read_header, write_tensors
 from adapter_hub.settings import MIB
 
@@ -50,10 +49,6 @@ def _head_size(base: Json) -> int | None:
     return size if type(size) is int and size > 0 and size % 2 == 0 else None
 
 
-def _transposed_in_heads(bits: np.ndarray, head_shape: tuple[int, int]) -> np.ndarray:
-    return bits.reshape(-1, *head_shape, *bits.shape[1:]).swapaxes(1, 2).reshape(bits.shape)
-
-
 def mend_row_order(config: Json, folder: Path, weights: Path) -> tuple[Json, list[str]]:
     """Rewrites `weights`, a copy of those in `folder`. Returns the config that goes with them, and warnings."""
     has_own_format = (folder / _OWN_FORMAT).is_file()
@@ -70,8 +65,8 @@ def mend_row_order(config: Json, folder: Path, weights: Path) -> tuple[Json, lis
     size = _head_size(base) if has_own_format and base.get("model_type") else None
     if not size or any(not ref.shape or ref.shape[0] % size for ref in misplaced):
         return config, [_UNMENDED, *warnings]
-    head_shape = (2, size // 2) if may_be_qwen else (size // 2, 2)
-    mended = {ref: _transposed_in_heads(bits_of(buffer, ref), head_shape) for ref in misplaced}
+    reorder = pair_rows if may_be_qwen else unpair_rows
+    mended = {ref: reorder(bits_of(buffer, ref), size) for ref in misplaced}
     rewritten = weights.with_suffix(".reordered")
     write_tensors(rewritten, [(ref.key, ref.dtype, mended.get(ref, bits_of(buffer, ref))) for ref in refs])
     rewritten.replace(weights)

@@ -21,9 +21,9 @@ from adapter_hub.folders.gguf.families import (
     architecture_of,
     has_paired_rows,
     tensor_name,
-    unpair_rows,
 )
 from adapter_hub.folders.gguf.file import GgufFile
+from adapter_hub.folders.rotary_rows import unpair_rows
 from adapter_hub.folders.tensor_file import write_tensors
 
 FILE_KEY = "adapter_hub.file."  # with a name: a file of the adapter's folder, which llama.cpp passes over

@@ -5,7 +5,6 @@ import re
 from dataclasses import dataclass
 
 import gguf
-import numpy as np
 
 
 @dataclass(frozen=True)
@@ -45,12 +44,3 @@ def tensor_name(architecture: str, path: str) -> str | None:
 
 def has_paired_rows(architecture: str, name: str) -> bool:
     return FAMILIES[architecture].pairs_rotary_rows and (".attn_q." in name or ".attn_k." in name)
-
-
-def unpair_rows(rows: np.ndarray, head_dim: int) -> np.ndarray:
-    """To transformers' order, in which a head's rows are two halves. Blocks lie within rows, so they move intact."""
-    return rows.reshape(-1, head_dim // 2, 2, *rows.shape[1:]).swapaxes(1, 2).reshape(rows.shape)
-
-
-def pair_rows(rows: np.ndarray, head_dim: int) -> np.ndarray:
-    return rows.reshape(-1, 2, head_dim // 2, *rows.shape[1:]).swapaxes(1, 2).reshape(rows.shape)

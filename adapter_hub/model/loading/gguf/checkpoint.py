@@ -8,9 +8,10 @@ from torch import Tensor
 from transformers import AutoModelForCausalLM
 
 from adapter_hub.errors import StartupError
-from adapter_hub.folders.gguf.families import FAMILIES, has_paired_rows, tensor_name, unpair_rows
+from adapter_hub.folders.gguf.families import FAMILIES, has_paired_rows, tensor_name
 from adapter_hub.folders.gguf.file import GgufFile
 from adapter_hub.folders.gguf.names import locate
+from adapter_hub.folders.rotary_rows import unpair_rows
 from adapter_hub.model.ggml import FLOAT_KINDS, Blocks
 from adapter_hub.model.loading.gguf.config import INSTEAD, ROPE_DIVISORS, read_config
 
