@@ -12,7 +12,7 @@ from adapter_hub.model.loading import loader
 from adapter_hub.model.loading.experts import find_experts, round_experts_to_nf4
 from tests.model.variants import job_for, largest_error, prompt_of
 from tests.support import tiny
-from tests.support.engines import FolderAdapter, real_engine, run_all
+from tests.support.engines import FolderAdapter, real_engine, run_all, run_together
 from tests.support.experts import STACKS, on_experts
 
 ROUTERS = {
@@ -37,7 +37,7 @@ def test_a_mixed_batch_equals_peft_and_again_from_the_cache(bases, tmp_path, arc
         job_for(folders[index % 4], prompt_of(length, length)) for index, length in enumerate([40, 19, 17, 9, 1, 2])
     ]
     with real_engine(base, runners.append, runner=runner, step_tokens=32) as engine:
-        results, repeats = run_all(engine, jobs), run_all(engine, jobs[:2])
+        results, repeats = run_together(engine, jobs), run_all(engine, jobs[:2])
         assert engine.info.precision.startswith("float32, float32 experts")
         assert runner == "stock" or engine.stats().step_sequences > 2 * engine.stats().steps
     models = [tiny.reference(base, folder) for folder in folders]

@@ -13,7 +13,7 @@ from adapter_hub.errors import StartupError
 from adapter_hub.settings import MIB
 from tests.model.variants import VARIANTS, errors_of_every_variant, job_for, largest_error, prompt_of
 from tests.support import tiny
-from tests.support.engines import needs_kernel, real_engine, run_all
+from tests.support.engines import needs_kernel, real_engine, run_all, run_together
 
 STATEFUL = ["qwen3_5", "qwen3_5_moe", "lfm2", "granite_hybrid", "nemotron_h"]
 ATTENTION_ONLY = ["windowed", "gemma2", "gemma3", "gemma4", "gpt_oss", "qwen3_moe", "phi3", "granite", "gpt2", "bitnet"]
@@ -51,7 +51,7 @@ def test_a_mixed_batch_equals_peft_past_the_window_and_again_from_the_cache(base
     again = [Job(job.prompt, 4, job.adapter, top_logprobs=0) for job in jobs]
     with real_engine(base, step_tokens=32) as engine:
         assert engine.info.runner.startswith("generic") and "FAILED" not in caplog.text
-        results = run_all(engine, jobs)
+        results = run_together(engine, jobs)
         assert engine.stats().step_sequences > 2 * engine.stats().steps
         repeats = run_all(engine, again)
     assert [repeat.ends[0].cached for repeat in repeats] == [32, 0, 16, 0, 64]

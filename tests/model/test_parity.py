@@ -14,7 +14,7 @@ from adapter_hub.model import weights
 from adapter_hub.model.kernels.native import kernel
 from tests.model.variants import VARIANTS, errors_of_every_variant, job_for, largest_error, prompt_of
 from tests.support import tiny
-from tests.support.engines import FolderAdapter, needs_kernel, real_engine, run_all
+from tests.support.engines import FolderAdapter, needs_kernel, real_engine, run_all, run_together
 
 cuda = pytest.mark.skipif(not torch.cuda.is_available(), reason="no CUDA device")
 
@@ -46,7 +46,7 @@ def test_prefill_and_decode_equal_peft_alone_and_in_a_mixed_batch(bases, variant
     cases = [(index % 3, length) for index, length in enumerate([1, 15, 16, 17, 129, 513, 17, 16, 15])]
     jobs = [job_for(folders[which], prompt_of(length, length)) for which, length in cases]
     with real_engine(base, step_tokens=100, **path) as engine:
-        together = run_all(engine, jobs)
+        together = run_together(engine, jobs)
         assert path["runner"] == "stock" or engine.stats().step_sequences > 2 * engine.stats().steps
         alone = [run_all(engine, [job])[0] for job in jobs]
     for results in (together, alone):

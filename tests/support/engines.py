@@ -13,6 +13,7 @@ from adapter_hub.engine.engine import Engine
 from adapter_hub.model.kernels.native import kernel
 from adapter_hub.model.startup import open_runner
 from adapter_hub.settings import MIB, Settings
+from tests.support.hubs import wait_for
 
 
 def needs_kernel(instructions):
@@ -65,12 +66,22 @@ class Collected:
         return [token.logprob for token in self.scores + self.tokens]
 
 
-def run_all(engine, jobs):
+def run_all(engine, jobs, once_submitted=lambda: None):
     results = [Collected() for _ in jobs]
     for job, result in zip(jobs, results, strict=True):
         engine.submit(job, result)
+    once_submitted()
     assert all(result.ended.wait(300) for result in results)
     return results
+
+
+def run_together(engine, jobs):
+    """No job gets a head start while another is being submitted, or its adapter read."""
+    engine.pin([job.adapter for job in jobs if job.adapter])
+    wait_for(lambda: {job.digest for job in jobs} <= {None, *engine.stats().resident})
+    submitted = threading.Event()
+    engine._inbox.put(lambda: submitted.wait(60))  # holds the device thread
+    return run_all(engine, jobs, submitted.set)
 
 
 @contextmanager
