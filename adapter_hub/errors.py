@@ -1,5 +1,7 @@
 """Errors with stable codes. Each message names the cause and the cure."""
 
+from typing import Self
+
 
 class HubError(Exception):
     status = 500
@@ -13,6 +15,10 @@ class HubError(Exception):
 
     def __str__(self) -> str:
         return self.message
+
+    def copy(self) -> Self:
+        """One with no traceback, whose frames would keep tensors and adapters alive for as long as it is held."""
+        return type(self)(*self.args)
 
 
 class StartupError(HubError):

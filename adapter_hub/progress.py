@@ -58,14 +58,20 @@ def _as_line(begun: Stage) -> Iterator[None]:
 
 
 @contextmanager
+def shown_by(display: Display) -> Iterator[None]:
+    _displays.append(display)
+    try:
+        yield
+    finally:
+        _displays.remove(display)
+
+
+@contextmanager
 def shown(log_format: LogFormat) -> Iterator[None]:
     """On standard error: a bar on a terminal, and otherwise a line of the log as each stage begins."""
-    with _bars() if log_format == "text" and sys.stderr.isatty() else nullcontext(_as_line) as display:
-        _displays.append(display)
-        try:
-            yield
-        finally:
-            _displays.remove(display)
+    is_watched = log_format == "text" and sys.stderr.isatty()
+    with _bars() if is_watched else nullcontext(_as_line) as display, shown_by(display):
+        yield
 
 
 @contextmanager

@@ -1,10 +1,10 @@
 """Wiring: settings to a catalog, engines and a hub, and their orderly end. It opens no port."""
 
 import asyncio
+import ctypes
 import logging
 import os
 from collections.abc import Awaitable, Callable
-from contextlib import nullcontext
 from pathlib import Path
 from typing import Self, cast
 
@@ -13,8 +13,8 @@ from adapter_hub.catalog.catalog import Catalog
 from adapter_hub.core.adapters import NF4, UNQUANTIZED
 from adapter_hub.core.jobs import Backend
 from adapter_hub.core.repositories import is_url
-from adapter_hub.core.steps import Runner
 from adapter_hub.engine.engine import Engine
+from adapter_hub.engine_process.client import EngineProcess
 from adapter_hub.errors import HubError, ModelNotFound, StartupError, Unavailable
 from adapter_hub.evals.runs import Evaluations
 from adapter_hub.folders.find.object_storage import LocalFolder, open_source
@@ -25,42 +25,53 @@ from adapter_hub.hub.models import Base
 from adapter_hub.hub.sources import AdapterSources
 from adapter_hub.hub.stored_blends import register_blend
 from adapter_hub.hub.unquantized import Loader, UnquantizedWeights
-from adapter_hub.model.loading.base_name import check_base_exists, resolve_base
+from adapter_hub.local_engine import EngineLoader, start_engine
 from adapter_hub.progress import stage
 from adapter_hub.settings import Settings
 from adapter_hub.text.formats import Formats
 from adapter_hub.text.templates import Renderer
-from adapter_hub.unquantized_loader import EngineLoader
 
 log = logging.getLogger(__name__)
 OpenBackends = Callable[[Settings], Awaitable[list[Backend]]]
 
 
-def start_engine(settings: Settings, base: str) -> Engine:
-    def open_runner() -> Runner:
-        name = resolve_base(base, settings.quant)
-        if name != base:
-            log.info("Base %s is %s", base, name)
-        with nullcontext() if os.path.exists(name) else stage("Finding the base"):
-            check_base_exists(name, settings.revision)
-        with stage("Importing torch"):
-            from adapter_hub.model import startup
+async def _once_ready(engine: Engine | EngineProcess) -> list[Backend]:
+    try:
+        await asyncio.shield(asyncio.wrap_future(engine.ready))
+    except BaseException:
+        engine.close()  # a thread's loading cannot be stopped, but what it loads is then let go
+        raise
+    return [engine]
 
-        return startup.open_runner(settings, name, base)
 
-    return Engine(open_runner, settings.adapter_memory, settings.max_adapters)
+def _only_base(settings: Settings) -> str:
+    if len(settings.bases) > 1:
+        raise StartupError("Several bases need Ray. Add --replicas 1, or start a hub for each base.")
+    return settings.bases[0]
 
 
 async def open_local_engine(settings: Settings) -> list[Backend]:
-    if len(settings.bases) > 1:
-        raise StartupError("Several bases need Ray. Add --replicas 1, or start a hub for each base.")
-    engine = start_engine(settings, settings.bases[0])
+    return await _once_ready(start_engine(settings, _only_base(settings)))
+
+
+def _has_gpu() -> bool:
+    """Asks NVIDIA's driver as torch would, since importing torch takes seconds. It takes no memory on the card."""
     try:
-        await asyncio.shield(asyncio.wrap_future(engine.ready))
-    except asyncio.CancelledError:
-        engine.close()  # loading cannot be stopped, but what it loads is then let go
-        raise
-    return [engine]
+        return ctypes.CDLL("libcuda.so.1").cuInit(0) == 0
+    except OSError:
+        return False
+
+
+async def open_server_engine(settings: Settings) -> list[Backend]:
+    """A GPU's engine gets a process. On a CPU that would cost memory and gain nothing: a step takes every core."""
+    wants_process = settings.engine_process
+    if wants_process is None:
+        wants_process = settings.device != "cpu" and _has_gpu()
+    if not wants_process:
+        return await open_local_engine(settings)
+    if os.name != "posix":
+        raise StartupError("--engine-process needs Linux or macOS. Leave it out.")
+    return await _once_ready(EngineProcess(settings, _only_base(settings)))
 
 
 def _open_base(backend: Backend, renderer: Renderer, settings: Settings) -> Base:
@@ -74,6 +85,8 @@ def _open_base(backend: Backend, renderer: Renderer, settings: Settings) -> Base
         raise StartupError(
             f"The tokenizer of {info.name} cannot be loaded ({error}). Save it beside the model."
         ) from error
+    if isinstance(backend, EngineProcess):
+        backend.prepare_grammars(formats.vocabulary, info.end_ids)
     if settings.quant != "auto" or info.served_on != NF4:
         return Base(backend, formats)
     loader = EngineLoader(backend, settings) if isinstance(backend, Engine) else cast(Loader, backend)
@@ -227,6 +240,12 @@ class Runtime:
             log.warning(
                 "%s is %s, which is not current. To serve it: adapter-hub promote %s", path, reference, reference
             )
+
+    async def watch_engines(self) -> None:
+        """Raises DeviceLost when an engine's process dies. Returns at once if there is none."""
+        for backend in self._backends:
+            if isinstance(backend, EngineProcess):
+                await asyncio.wrap_future(backend.crashed)
 
     async def stop_engines(self) -> None:
         """Requests still in flight end in an error."""

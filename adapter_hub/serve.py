@@ -22,7 +22,7 @@ from adapter_hub.api.http.service import Service
 from adapter_hub.api.http.tracing import Tracer
 from adapter_hub.errors import StartupError
 from adapter_hub.hub.threads import FairExecutor
-from adapter_hub.runtime import OpenBackends, Runtime, open_local_engine
+from adapter_hub.runtime import OpenBackends, Runtime, open_server_engine
 from adapter_hub.settings import Settings
 
 _HELPER_THREADS = 24
@@ -49,7 +49,7 @@ class _Uvicorn(uvicorn.Server):
 
 
 class Server:
-    def __init__(self, settings: Settings, open_backends: OpenBackends = open_local_engine) -> None:
+    def __init__(self, settings: Settings, open_backends: OpenBackends = open_server_engine) -> None:
         self._settings = settings
         tracer = Tracer(settings.otlp_endpoint) if settings.otlp_endpoint else None
         self._listener = listen(settings)
@@ -99,6 +99,7 @@ class Server:
         service.ready.set()
         if on_ready:
             await on_ready(self)
+        await runtime.watch_engines()  # a crash ends the hub too, so that whatever restarts it can
 
     async def _drain(self, http: uvicorn.Server, serving: asyncio.Task[None]) -> None:
         """Requests in flight get `drain_seconds` to end. Those left then get an error, not silence."""
@@ -132,7 +133,7 @@ class Server:
         return "\n".join(f"{label:<10} {value}" for label, value in lines)
 
 
-def serve(settings: Settings, open_backends: OpenBackends = open_local_engine, then: OnReady | None = None) -> None:
+def serve(settings: Settings, open_backends: OpenBackends = open_server_engine, then: OnReady | None = None) -> None:
     """Runs until SIGINT or SIGTERM. A second one ends the process at once."""
 
     async def main() -> None:

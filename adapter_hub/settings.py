@@ -82,6 +82,7 @@ class Settings:
     prefix_cache: bool = True
     speculation: bool = True
     cuda_graphs: bool = True
+    engine_process: bool | None = None  # None: on a GPU
     cache: bool = True
     cache_dir: Path = field(default_factory=default_cache_dir)
     cache_size: int = 20 * GIB

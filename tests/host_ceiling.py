@@ -24,13 +24,21 @@ TOKENS = 500
 _TOKEN = 300  # what every row samples: a piece of a word
 
 
-def serve(step_seconds, arguments):
+def serve(step_ms, arguments):
     from adapter_hub.cli import main
+    from adapter_hub.engine_process import client
+
+    client.COMMAND = [sys.executable, "-m", "tests.host_ceiling", "--step-ms", str(step_ms), "--engine"]
+    sys.argv[1:] = arguments
+    main()
+
+
+def run_engine(step_seconds):
+    from adapter_hub.engine_process import worker
     from tests.support.waiting_device import waiting_device
 
-    sys.argv[1:] = arguments
     with waiting_device(step_seconds, token=_TOKEN):
-        main()
+        worker.main()
 
 
 async def stream(port, question, options):
@@ -66,10 +74,13 @@ def main():
     parser.add_argument("--temperature", type=float, default=1)
     parser.add_argument("--json", action="store_true")
     parser.add_argument("--serve", nargs=argparse.REMAINDER, help=argparse.SUPPRESS)
+    parser.add_argument("--engine", help=argparse.SUPPRESS)
     arguments = parser.parse_args()
     step_seconds, options = arguments.step_ms / 1000, {"temperature": arguments.temperature}
     if arguments.serve:
-        return serve(step_seconds, arguments.serve)
+        return serve(arguments.step_ms, arguments.serve)
+    if arguments.engine:
+        return run_engine(step_seconds)
 
     from tests.support import tiny
     from tests.support.hubs import EXACT, hub_process
@@ -78,7 +89,8 @@ def main():
     command = [sys.executable, "-m", "tests.host_ceiling", "--step-ms", str(arguments.step_ms), "--serve"]
     with tempfile.TemporaryDirectory() as scratch:
         base = tiny.make_base(Path(scratch, "base"), "qwen2")
-        flags = ["--base", base, "--data-dir", Path(scratch, "data"), *EXACT, "--gpu-kernel", "triton"]
+        flags = ["--base", base, "--data-dir", Path(scratch, "data"), *EXACT]
+        flags += ["--gpu-kernel", "triton", "--engine-process"]  # as a GPU has by default
         flags += ["--max-batch", max(CLIENTS), "--step-tokens", 2048, "--kv-memory", "256MiB", "--no-speculation"]
         with hub_process(Path(scratch, "log"), "serve", *flags, command=command) as hub:
             measure(hub, 4, step_seconds, options)  # warms up

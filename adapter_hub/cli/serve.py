@@ -198,6 +198,9 @@ def serve(
     prefix_cache: Annotated[bool, _option("PREFIX_CACHE", "Reuse computed prompt prefixes.", _ENGINE)] = True,
     speculation: Annotated[bool, _option("SPECULATION", "N-gram speculative decoding.", _ENGINE)] = True,
     cuda_graphs: Annotated[bool, _option("CUDA_GRAPHS", "Replay decode steps on a GPU.", _ENGINE)] = True,
+    engine_process: Annotated[
+        bool | None, _option("ENGINE_PROCESS", "Run the engine in its own process.", _ENGINE, show_default="on a GPU")
+    ] = None,
     cache: Annotated[bool, _option("CACHE", "Keep packed weights for later starts.", _MODEL)] = True,
     cache_dir: Annotated[Path | None, _option("CACHE_DIR", "Default: the user's cache folder.", _MODEL)] = None,
     cache_size: Annotated[int, _size("CACHE_SIZE", "That folder's limit.", _MODEL, "20GiB")] = Settings.cache_size,
@@ -258,6 +261,8 @@ def serve(
     given["port"] = _port(port, context)
     if ray_address and not replicas:
         raise typer.BadParameter("--ray-address needs --replicas.")
+    if replicas and engine_process is False:
+        raise typer.BadParameter("Each of --replicas is a process. Leave --no-engine-process out.")
     settings = Settings(
         **given,
         bases=tuple(dict.fromkeys(base or [])),

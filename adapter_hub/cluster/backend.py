@@ -104,7 +104,7 @@ class RayBackend:
             if not isinstance(cause, HubError):
                 log.warning("A replica failed a request: %s", type(cause).__name__)
                 cause = Unavailable(f"The replica was lost ({type(cause).__name__}). Send the request again.")
-            sink(Progress(finish="error", error=type(cause)(*cause.args)))
+            sink(Progress(finish="error", error=cause.copy()))
 
     async def _relay(self, job: Job, sink: Sink) -> None:
         """Runs a job on a replica, and passes its progress on. A lost job is retried only if it has shown nothing."""
@@ -203,7 +203,7 @@ class RayBackend:
         except _RAY_ERRORS as error:
             cause = error.cause if isinstance(error, RayTaskError) else error
             if isinstance(cause, HubError):
-                raise type(cause)(*cause.args) from None
+                raise cause.copy() from None
             raise Unavailable(f"A replica did not {method} ({type(cause).__name__}). Try again.") from error
 
     def _ship(self, adapter: AdapterHandle) -> asyncio.Task[Any]:

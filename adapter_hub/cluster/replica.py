@@ -25,10 +25,9 @@ from adapter_hub.core.adapters import BaseInfo
 from adapter_hub.core.jobs import Job, Progress
 from adapter_hub.folders.files import CONFIG, WEIGHTS
 from adapter_hub.hub.unquantized import Lease, UnquantizedWeights
+from adapter_hub.local_engine import EngineLoader, start_engine
 from adapter_hub.logs import configure_logs, quiet_libraries
-from adapter_hub.runtime import start_engine
 from adapter_hub.settings import Settings, is_loopback
-from adapter_hub.unquantized_loader import EngineLoader
 
 Declined = Literal["batch full", "no adapter"]
 

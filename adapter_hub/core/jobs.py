@@ -43,6 +43,9 @@ class Constraint(Protocol):
 
 
 class Grammar(Protocol):
+    def compile(self) -> None:
+        """Blocks the first time in each process."""
+
     def start(self) -> Constraint: ...
 
 
@@ -113,8 +116,7 @@ class PackedAlternatives:
         return zip(self._ids, self._logprobs, strict=True)
 
 
-@dataclass(slots=True)
-class Token:
+class Token(Struct, gc=False):
     """A token and its log-probabilities: the model's own, unless a generated token's are asked for as sampled."""
 
     id: int
@@ -127,8 +129,7 @@ class Token:
 FinishReason = Literal["stop", "length", "cancelled", "error"]
 
 
-@dataclass(slots=True)
-class Progress:
+class Progress(Struct, gc=False):
     """What one step added to a job. The last one, and only that, has a `finish`."""
 
     tokens: Sequence[Token] = ()
@@ -180,7 +181,7 @@ COUNTERS = (
 
 
 class Backend(Protocol):
-    """Runs jobs on one base: an engine in this process, or replicas of one elsewhere."""
+    """Runs jobs on one base: an engine in this process or in one of its own, or replicas of one on Ray."""
 
     @property
     def info(self) -> BaseInfo: ...

@@ -26,6 +26,7 @@ from adapter_hub.errors import DeviceLost, Unavailable
 log = logging.getLogger(__name__)
 T = TypeVar("T")
 _GRAMMAR_THREADS = 4
+SHUTTING_DOWN = "The hub is shutting down. Send the request again when it is back."
 
 
 class _InFlight(NamedTuple):
@@ -98,13 +99,22 @@ class Engine:
     info: BaseInfo  # these two exist once it is ready
     runner: Runner
 
-    def __init__(self, open_runner: Callable[[], Runner], adapter_memory: int, max_adapters: int) -> None:
-        """Starts loading at once; `ready` tells when that has ended."""
+    def __init__(
+        self,
+        open_runner: Callable[[], Runner],
+        adapter_memory: int,
+        max_adapters: int,
+        after_turn: Callable[["Engine"], None] | None = None,
+    ) -> None:
+        """Starts loading at once; `ready` tells when that has ended.
+
+        `after_turn` runs on the device thread whenever the sinks have had a step's output, and `stats` are up to date.
+        """
         self.ready: Future[None] = Future()
-        self.failure: str | None = None
+        self.error: Unavailable | None = None  # once it has stopped
         self.asleep = False  # from when `sleep` is called until `wake` has succeeded
         self._sleep_lock = threading.Condition(threading.Lock())
-        self._failure_kind = Unavailable
+        self._after_turn = after_turn
         self._inbox: queue.SimpleQueue[Sequence | _Task | Callable[[], None]] = queue.SimpleQueue()
         self._inbox_lock = threading.Lock()  # nothing enters once the inbox was emptied for good
         self._keys = itertools.count()
@@ -121,6 +131,10 @@ class Engine:
         self._thread.start()
 
     # For any thread.
+
+    @property
+    def failure(self) -> str | None:
+        return self.error.message if self.error else None
 
     def submit(self, job: Job, sink: Sink) -> Cancel:
         key = next(self._keys)
@@ -187,8 +201,8 @@ class Engine:
         with self._sleep_lock:
             while self.asleep and not self.failure:
                 self._sleep_lock.wait(1)  # a failure wakes nobody
-            if self.failure:
-                raise self._failure_kind(self.failure)
+            if self.error:
+                raise self.error.copy()
             yield
 
     def close(self) -> None:
@@ -204,8 +218,8 @@ class Engine:
 
     def _post(self, item: Sequence | _Task) -> None:
         with self._inbox_lock:
-            if self.failure:
-                raise self._failure_kind(self.failure)
+            if self.error:
+                raise self.error.copy()
             self._inbox.put(item)
 
     def _nudge(self) -> None:
@@ -217,7 +231,7 @@ class Engine:
         try:
             self.runner = open_runner()
         except BaseException as error:
-            self.failure = str(error)
+            self.error = Unavailable(str(error))
             self.ready.set_exception(error)
             return
         self.info = self.runner.info
@@ -225,17 +239,17 @@ class Engine:
         loras = LoraManager(self._runners, adapter_memory, max_adapters, self._reader, self._nudge)
         self._scheduler = Scheduler(self._runners, loras, GrammarMasks(self._grammar_workers, self._nudge))
         self._core = EngineCore(self._runners, self._scheduler)
-        self._publish_stats()
+        self._end_turn()
         self.ready.set_result(None)
-        reason = "The hub is shutting down. Send the request again when it is back."
+        reason = Unavailable(SHUTTING_DOWN)
         try:
             self._loop()
         except DeviceLost as error:
             log.critical("The device was lost", exc_info=error)
-            reason, self._failure_kind = error.message, DeviceLost
+            reason = error.copy()
         except BaseException as error:
             log.critical("The device thread died", exc_info=error)
-            reason = f"The device thread died ({error!r}). Restart the hub."
+            reason = Unavailable(f"The device thread died ({error!r}). Restart the hub.")
         self._turn_everyone_away(reason)
 
     def _loop(self) -> None:
@@ -244,7 +258,7 @@ class Engine:
             self._read_inbox(wait=not is_busy)
             is_busy = self._core.step()
             is_busy |= self._run_due_tasks()
-            self._publish_stats()
+            self._end_turn()
 
     def _read_inbox(self, wait: bool) -> None:
         while wait or not self._inbox.empty():
@@ -270,7 +284,7 @@ class Engine:
             except Exception as error:
                 task.done.set_exception(error)
             else:
-                self._publish_stats()
+                self._end_turn()
                 task.done.set_result(result)
             self._tasks.remove(task)
         return bool(due)
@@ -332,24 +346,26 @@ class Engine:
         for key in list(self._held):
             self._scheduler.add(self._held.pop(key))
 
-    def _turn_everyone_away(self, reason: str) -> None:
+    def _turn_everyone_away(self, reason: Unavailable) -> None:
         with self._inbox_lock:
-            self.failure = reason
+            self.error = reason
         stranded: list[object] = [*self._scheduler.sequences.values(), *self._held.values(), *self._tasks]
         while not self._inbox.empty():
             stranded.append(self._inbox.get())
         for item in stranded:
             if isinstance(item, Sequence):
-                item.sink(Progress(finish="error", error=self._failure_kind(reason)))
+                item.sink(Progress(finish="error", error=reason.copy()))
             elif isinstance(item, _Task):
-                item.done.set_exception(self._failure_kind(reason))
+                item.done.set_exception(reason.copy())
+        if self._after_turn:
+            self._after_turn(self)
         for executor in (self._reader, self._grammar_workers):
             executor.shutdown(wait=False, cancel_futures=True)
         self._held.clear()
         self._tasks.clear()
         del self._core, self._scheduler, self._runners, self.runner  # and with them the weights
 
-    def _publish_stats(self) -> None:
+    def _end_turn(self) -> None:
         scheduler, loras = self._scheduler, self._scheduler.loras
         kv_bytes = scheduler.cache.usage()
         self._stats = replace(
@@ -361,3 +377,5 @@ class Engine:
             resident=[key.digest for key in loras.resident],
             **(kv_bytes if self._has_kv_memory else dict.fromkeys(kv_bytes, 0)),
         )
+        if self._after_turn:
+            self._after_turn(self)

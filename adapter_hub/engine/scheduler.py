@@ -570,7 +570,7 @@ class Scheduler:
         if isinstance(error, DeviceLost):
             raise error
         if isinstance(error, HubError):
-            told = type(error)(error.message, error.param)  # without frames, which may hold tensors
+            told = error.copy()
         else:
             log.error("Failed while %s", doing, exc_info=error)
             told = HubError(f"The engine failed while {doing}: {error!r}. The server's log has the details.")

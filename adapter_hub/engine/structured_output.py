@@ -90,8 +90,10 @@ class GrammarMasks:
 def _compute(state: GrammarState, token: int | None) -> None:
     if not state.is_wanted:
         return
-    request, began = state.request, time.thread_time()
+    request = state.request
     try:
+        state.grammar.compile()  # the hub has found that this ends soon, and it is not the masks' time
+        began = time.thread_time()
         if request.seconds_left < 0:
             raise GrammarFailed(
                 f"The grammar is too slow to enforce: a request may spend {_SECONDS_TO_START:g} s on it, and "

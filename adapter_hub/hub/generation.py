@@ -160,7 +160,7 @@ class Generation:
         self._queue.enter(self._share, [partial(self._submit, index) for index in self._open])
         if self._error:
             self.close(outcome="error")
-            raise _copy(self._error)
+            raise self._error.copy()
 
     def _submit(self, index: int) -> bool:
         output = self._open.get(index)
@@ -178,7 +178,7 @@ class Generation:
         try:
             output.cancel = reply.model.base.backend.submit(job, output.deliver)
         except HubError as error:
-            self._error = _copy(error)
+            self._error = error.copy()
             self._arrived.set()
             return False
         output.holds_place = True
@@ -216,7 +216,7 @@ class Generation:
                     if time.perf_counter() > deadline:
                         break
             if self._error:
-                raise _copy(self._error)
+                raise self._error.copy()
         except HubError:
             outcome = "error"
             raise
@@ -279,8 +279,3 @@ class Generation:
         submitted = sum(output.cancel is not None for output in outputs)
         self._queue.leave(self._share, len(outputs), submitted)
         self._on_end([output.reply for output in outputs], outcome)
-
-
-def _copy(error: HubError) -> HubError:
-    """A copy to raise. The original would tie its holder into a reference cycle, and keep the adapter open."""
-    return type(error)(*error.args)

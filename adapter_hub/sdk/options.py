@@ -15,7 +15,7 @@ from adapter_hub.settings import Settings, default_data_dir
 
 _FIELD_OF_FLAG = {"adapter": "adapters", "alias": "aliases"}
 _FOR_A_PORT = "host port api_key admin_key adapter_root cors_origin allow_host drain_seconds log_format".split()
-_FOR_A_PORT += ["config", "otlp_endpoint"]
+_FOR_A_PORT += ["config", "otlp_endpoint", "engine_process"]
 _NOT_FLAGS = "bases adapters aliases adapter_roots cors_origins allowed_hosts".split()
 _LEAST = {"max_seq": 2, "max_queue": 2, "max_batch": 1, "step_tokens": 1, "max_adapters": 1}
 

@@ -43,6 +43,9 @@ class NoRepeats:
     def __init__(self):
         self.last = 0
 
+    def compile(self):
+        pass
+
     def start(self):
         return NoRepeats()
 

@@ -114,21 +114,27 @@ class _Matcher:
 
 
 class Grammar:
-    """A compiled grammar, which starts a matcher for each sequence. A copy in another process compiles again."""
+    """A grammar that starts a matcher for each sequence. A copy in another process compiles again."""
 
     def __init__(self, source: str, alphabet: _Alphabet, end_ids: frozenset[int]) -> None:
         self._source = source
         self._alphabet = alphabet
         self._end_ids = end_ids
-        self._tokenizer = _tokenizer(alphabet)
-        self._compiled = LLMatcher(self._tokenizer, source, log_level=0, limits=_LIMITS)
-        self.start().allowed()
+        self._compiled: tuple[LLMatcher, LLTokenizer] | None = None
 
     def __reduce__(self) -> tuple[Any, ...]:
         return Grammar, (self._source, self._alphabet, self._end_ids)
 
+    def compile(self) -> None:
+        if not self._compiled:
+            tokenizer = _tokenizer(self._alphabet)
+            self._compiled = LLMatcher(tokenizer, self._source, log_level=0, limits=_LIMITS), tokenizer
+
     def start(self) -> _Matcher:
-        return _Matcher(self._compiled.deep_copy(), self._tokenizer, self._end_ids)
+        self.compile()
+        assert self._compiled
+        matcher, tokenizer = self._compiled
+        return _Matcher(matcher.deep_copy(), tokenizer, self._end_ids)
 
 
 @lru_cache(maxsize=16)
@@ -139,7 +145,9 @@ def _compiled(source: str, alphabet: _Alphabet, end_ids: frozenset[int], rendere
             "The schema or grammar is too deep or too large to compile. Give it fewer optional properties, "
             "or shorter chains of rules or references."
         )
-    return Grammar(source, alphabet, end_ids)
+    grammar = Grammar(source, alphabet, end_ids)
+    grammar.start().allowed()  # raises if it cannot be enforced
+    return grammar
 
 
 def grammar_for(form: PromptFormat, output: StructuredOutput | None, chat: Chat | None, start: Start) -> Grammar | None:

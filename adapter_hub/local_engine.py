@@ -1,14 +1,19 @@
-"""Loads the unquantized weights into an engine of this process, and takes them out again."""
+"""An engine on a thread of this process: loading its base, and later the unquantized weights beside that."""
 
 import logging
+import os
 import threading
-from contextlib import suppress
+from collections.abc import Callable
+from contextlib import nullcontext, suppress
 from typing import TYPE_CHECKING
 
 from adapter_hub.core.adapters import UNQUANTIZED, BaseInfo
+from adapter_hub.core.steps import Runner
 from adapter_hub.engine.engine import Engine
 from adapter_hub.errors import Unavailable
 from adapter_hub.model.loading.base_files import find_unquantized
+from adapter_hub.model.loading.base_name import check_base_exists, resolve_base
+from adapter_hub.progress import stage
 from adapter_hub.settings import Settings
 
 if TYPE_CHECKING:
@@ -17,7 +22,24 @@ if TYPE_CHECKING:
 log = logging.getLogger(__name__)
 
 
+def start_engine(settings: Settings, base: str, after_turn: Callable[[Engine], None] | None = None) -> Engine:
+    def open_runner() -> Runner:
+        name = resolve_base(base, settings.quant)
+        if name != base:
+            log.info("Base %s is %s", base, name)
+        with nullcontext() if os.path.exists(name) else stage("Finding the base"):
+            check_base_exists(name, settings.revision)
+        with stage("Importing torch"):
+            from adapter_hub.model import startup
+
+        return startup.open_runner(settings, name, base)
+
+    return Engine(open_runner, settings.adapter_memory, settings.max_adapters, after_turn)
+
+
 class EngineLoader:
+    """Loads the unquantized weights into an engine, and takes them out again."""
+
     def __init__(self, engine: Engine, settings: Settings) -> None:
         self._engine, self._settings = engine, settings
         self._lock = threading.Lock()  # held for the whole of a load or a release
