@@ -175,7 +175,7 @@ def test_vnni_is_used_only_where_the_cpu_has_it(monkeypatch, capability, flags, 
 def test_the_assembly_that_emulation_replaces_builds(instructions, tmp_path):
     source = tmp_path / "sum.c"
     source.write_text(
-        f'#include "{building.FOLDER}/vector.h"\n#include "{building.FOLDER}/pairs.h"\n'
+        f'#include "{building.FOLDER}/vector.h"\n'
         "ivec sum(ivec a, ivec b) { return add_pair_products(add_byte_products(a, a, b), a, b, 8); }"
     )
     assert native.build_library(source, instructions).sum

@@ -1,15 +1,13 @@
 /* A whole forward pass of a dense decoder over a flat batch, in one call. */
 #include <math.h>
-#include <omp.h>
 #include <stdlib.h>
 
 #include "vector.h"
-#include "pairs.h"
+#include "team.h"
 #include "formats.h"
 #include "matrix.h"
 #include "integer.h"
 #include "packing.h"
-#include "team.h"
 #include "step.h"
 #include "projection.h"
 #include "rotary.h"
@@ -32,7 +30,13 @@ static void finish_layer(Worker *worker, const Step *s, long layer, float *scrat
 }
 
 /* Once the last layer has its keys and values, only the wanted rows go on: `tail`, whose `origins` are rows of `s`. */
-static void run_layers(Worker *worker, const Step *s, const Step *tail, const long *origins, float *scratch) {
+typedef struct { const Step *s, *tail; const long *origins; float *scratch; long per_thread; } Forward;
+
+static void run_layers(Worker *worker, const void *context) {
+    const Forward *call = context;
+    const Step *s = call->s, *tail = call->tail;
+    const long *origins = call->origins;
+    float *scratch = call->scratch + worker->index * call->per_thread;
     const Model *m = s->model;
     long last = m->layer_count - 1, hidden = m->hidden, q = m->heads * m->head_dim;
     tabulate_rotation(worker, s);
@@ -106,10 +110,7 @@ int hub_forward(const Model *m, float *x, const Chunk *chunks, long chunk_count,
         Span tail_spans[span_count + 1];
         tail.x = tail.outputs[O] = tail.outputs[DOWN] = tail_x, tail.outputs[Q] = tail_queries, tail.tiles += s.rows;
         keep_wanted(&tail, chunks, chunk_count, tail_spans, origins);
-        Team team = {0};
-#pragma omp parallel num_threads(threads)
-        run_layers(&(Worker){.team = &team, .threads = threads}, &s, &tail, origins,
-                   scratch + omp_get_thread_num() * per_thread);
+        run_team(threads, run_layers, &(Forward){&s, &tail, origins, scratch, per_thread});
     }
     free(memory), free(s.tiles), free(origins);
     return allocated;

@@ -60,29 +60,40 @@ static void recur(const DeltaNet *d, const float *qkv, long head, float a, float
     for (c = 0; c < d->dim; c += LANES) store(z + c, load(out + c) * scale * load(d->gain + c) * silu(load(z + c)));
 }
 
+typedef struct {
+    const DeltaNet *d;
+    float *pasts, *states;
+    const Chunk *chunks;
+    long chunk_count;
+    float *qkv;
+    const float *a, *b;
+    float *z;
+} DeltaStep;
+
+static void convolve_and_recur(Worker *worker, const void *context) {
+    const DeltaStep s = *(const DeltaStep *)context;
+    const DeltaNet *d = s.d;
+    long channels = 2 * d->key_heads * d->key_dim + d->heads * d->dim, parts = ceil_div(channels, CHANNELS);
+    PHASE(worker, task, s.chunk_count * parts) {
+        const Chunk *chunk = s.chunks + task / parts;
+        long from = task % parts * CHANNELS;
+        convolve(d, s.qkv + chunk->row * channels, chunk->count, channels, s.pasts + chunk->place * d->width * channels,
+                 from, least(channels, from + CHANNELS));
+    }
+    PHASE(worker, task, s.chunk_count * d->heads) {
+        const Chunk *chunk = s.chunks + task / d->heads;
+        long head = task % d->heads;
+        float *state = s.states + (chunk->place * d->heads + head) * d->key_dim * d->dim;
+        for (long row = chunk->row; row < chunk->row + chunk->count; row++) {
+            long at = row * d->heads + head;
+            recur(d, s.qkv + row * channels, head, s.a[at], s.b[at], state, s.z + at * d->dim);
+        }
+    }
+}
+
 /* qkv: [rows][channels], overwritten. a, b: [rows][heads].
    z: [rows][heads][dim], which becomes the result. */
 void hub_delta_net(const DeltaNet *d, float *pasts, float *states, const Chunk *chunks, long chunk_count, float *qkv,
                    const float *a, const float *b, float *z, int threads) {
-    long channels = 2 * d->key_heads * d->key_dim + d->heads * d->dim, parts = ceil_div(channels, CHANNELS);
-#pragma omp parallel num_threads(threads)
-    {
-#pragma omp for schedule(dynamic)
-        for (long task = 0; task < chunk_count * parts; task++) {
-            const Chunk *chunk = chunks + task / parts;
-            long from = task % parts * CHANNELS;
-            convolve(d, qkv + chunk->row * channels, chunk->count, channels, pasts + chunk->place * d->width * channels,
-                     from, least(channels, from + CHANNELS));
-        }
-#pragma omp for schedule(dynamic) nowait
-        for (long task = 0; task < chunk_count * d->heads; task++) {
-            const Chunk *chunk = chunks + task / d->heads;
-            long head = task % d->heads;
-            float *state = states + (chunk->place * d->heads + head) * d->key_dim * d->dim;
-            for (long row = chunk->row; row < chunk->row + chunk->count; row++) {
-                long at = row * d->heads + head;
-                recur(d, qkv + row * channels, head, a[at], b[at], state, z + at * d->dim);
-            }
-        }
-    }
+    run_team(threads, convolve_and_recur, &(DeltaStep){d, pasts, states, chunks, chunk_count, qkv, a, b, z});
 }

@@ -82,12 +82,12 @@ INLINE vec floor_of(const char *group, int half, int v) {
 
 INLINE hvec factor_of(const char *group, int byte, int v) {
     ivec factor = header_byte(group, byte, v);
-    return (hvec)((factor & 0xffff) | factor << 16);
+    return pairs_in((factor & 0xffff) | factor << 16);
 }
 
 INLINE hvec zero_point_of(const char *group, int run, int v) {
     ivec zero = word_of(group, run, v) & 15;
-    return (hvec)(zero | zero << 16);
+    return pairs_in(zero | zero << 16);
 }
 
 /* pairs[4] = the integers of a group's inputs from 8 * eighth on, for one vector of columns */
@@ -95,17 +95,17 @@ INLINE void unpack_pairs(const int format, const Levels *levels, const char *gro
     const char *codes = group + header_words(format) * PANEL * 4;
     if (format == Q4) return look_up_pairs(levels, word_of(codes, eighth, v), pairs);
     UNROLL for (int k = 0; k < 4; k++) {
-        hvec low = (hvec)word_of(codes, eighth, v) >> 4 * k & 15, own;
-        if (format == I16) own = (hvec)word_of(codes, 4 * eighth + k, v);
-        else if (format == Q8_0) own = (hvec)word_of(codes, 2 * eighth + k / 2, v) << (k % 2 ? 0 : 8) >> 8;
+        hvec low = pairs_in(word_of(codes, eighth, v)) >> 4 * k & 15, own;
+        if (format == I16) own = (hvec)word_of(codes, 4 * eighth + k, v); /* packed as pairs */
+        else if (format == Q8_0) own = pairs_in(word_of(codes, 2 * eighth + k / 2, v)) << (k % 2 ? 0 : 8) >> 8;
         else if (format == Q4_0) own = low - 8;
         else if (has_zero_points(format)) own = low - zero_point_of(group, run_of(format) < GROUP ? eighth / 4 : 0, v);
         else if (format == Q4_K) own = low * factor_of(group, eighth / 4, v);
         else if (format == Q5_0) {
-            hvec high = (hvec)(word_of(codes, 8 + eighth / 4, v) >> eighth % 4 * 4);
+            hvec high = pairs_in(word_of(codes, 8 + eighth / 4, v) >> eighth % 4 * 4);
             own = (low | (high << (4 - k) & 16)) - 16;
         } else {
-            hvec high = (hvec)(word_of(codes, 8 + eighth / 2, v) >> eighth % 2 * 8);
+            hvec high = pairs_in(word_of(codes, 8 + eighth / 2, v) >> eighth % 2 * 8);
             own = ((low | (high << 4 >> 2 * k & 48)) - 32) * factor_of(group, eighth / 2, v);
         }
         pairs[k] = (ivec)own;
@@ -114,7 +114,7 @@ INLINE void unpack_pairs(const int format, const Levels *levels, const char *gro
 
 /* As unpack_pairs, for a format with zero points, but without taking them off. */
 INLINE void unpack_codes(const int format, const char *group, int eighth, int v, ivec *pairs) {
-    hvec codes = (hvec)word_of(group, header_words(format) + eighth, v);
+    hvec codes = pairs_in(word_of(group, header_words(format) + eighth, v));
     UNROLL for (int k = 0; k < 4; k++) pairs[k] = (ivec)(codes >> 4 * k & 15);
 }
 
@@ -138,7 +138,7 @@ INLINE void decode_grouped(const int format, const Matrix *m, const char *group,
             vec step = step_of(format, group, eighth * 8 / run_of(format), v);
             vec floor = format == Q4_K ? floor_of(group, eighth / 4, v) : splat(0);
             UNROLL for (int k = 0; k < 8; k++)
-                store(to + k * PANEL, as_floats(pairs[k / 2] << (k % 2 ? 0 : 16) >> 16) * step - floor);
+                store(to + k * PANEL, as_floats(half_of(pairs[k / 2], k % 2)) * step - floor);
         }
 }
 

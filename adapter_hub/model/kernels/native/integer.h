@@ -90,7 +90,7 @@ static __attribute__((noinline)) void multiply_unpacked(const ivec *w, long run,
 INLINE int32_t sum_of_run(const int16_t *values, const int count) {
     ivec total = {0};
     UNROLL for (int i = 0; i < count; i += 2 * LANES)
-        total = add_pair_products(total, *(const ivec *)(values + i), splat_pair(0x10001), 0);
+        total = add_halves(total, *(const ivec *)(values + i));
     return sum_lanes(as_floats(total)); /* exact, being under 2^24 */
 }
 

@@ -112,6 +112,11 @@ void hub_pack_i16(const Matrix *m, const char *source, int format) {
             float step = round_group(values, LARGEST_WEIGHT, rounded);
             memcpy(to, &step, 4);
             for (long pair = 0; pair < GROUP / 2; pair++) memcpy(to + (pair + 1) * PANEL, rounded + 2 * pair, 4);
+            if (column % LANES < LANES - 1) continue;
+            for (long pair = 0; pair < GROUP / 2; pair++) { /* this column completes a vector */
+                ivec *words = (ivec *)(to + (pair + 1) * PANEL - (LANES - 1));
+                *words = (ivec)pairs_in(*words);
+            }
         }
 }
 
@@ -150,13 +155,15 @@ INLINE void read_q6_k(const uint8_t *row, long group, Column *out) {
             out->codes[32 * half + i] = (low[32 * half + i] >> shift & 15) | (high[i] >> (shift + 2 * half) & 3) << 4;
 }
 
-/* source: [outputs][row_bytes], as a GGUF file holds them */
-void hub_pack_blocks(const Matrix *m, const uint8_t *source, long row_bytes, int threads) {
+typedef struct { const Matrix *m; const uint8_t *source; long row_bytes; } PackBlocks;
+
+static void pack_blocks(Worker *worker, const void *context) {
+    const PackBlocks *call = context;
+    const Matrix *m = call->m;
     int format = m->format;
-#pragma omp parallel for num_threads(threads)
-    for (long column = 0; column < panels_in(m) * PANEL; column++)
+    PHASE(worker, column, panels_in(m) * PANEL)
         for (long group = 0; group < m->inputs / GROUP; group++) {
-            const uint8_t *row = source + least(column, m->outputs - 1) * row_bytes;
+            const uint8_t *row = call->source + least(column, m->outputs - 1) * call->row_bytes;
             Column own = {0};
             if (format == Q4_K) read_q4_k(row, group, &own);
             else if (format == Q6_K) read_q6_k(row, group, &own);
@@ -170,6 +177,11 @@ void hub_pack_blocks(const Matrix *m, const uint8_t *source, long row_bytes, int
             if (format == Q5_0) put_codes(codes + 8 * PANEL, own.codes, 4, 1);
             if (format == Q6_K) put_codes(codes + 8 * PANEL, own.codes, 4, 2);
         }
+}
+
+/* source: [outputs][row_bytes], as a GGUF file holds them */
+void hub_pack_blocks(const Matrix *m, const uint8_t *source, long row_bytes, int threads) {
+    run_team(threads, pack_blocks, &(PackBlocks){m, source, row_bytes});
 }
 
 /* out: [panels][inputs][width] */

@@ -58,7 +58,7 @@ static void store_tile(const Attention *a, char *kv, const Tables *t, const Chun
         const float *value = v.data + row * v.row_stride + kv_head * v.head_stride;
         char *to = keys_in(a, kv, t->blocks[tile->place + position / BLOCK], kv_head);
         if (a->half) {
-            for (long i = 0; i < dim; i++) ((uint16_t *)to)[i * BLOCK + slot] = _cvtss_sh(key[i], 0);
+            for (long i = 0; i < dim; i++) ((uint16_t *)to)[i * BLOCK + slot] = to_f16(key[i]);
             for (long i = 0; i < dim; i += LANES) store_f16((uint16_t *)to + (BLOCK + slot) * dim + i, load(value + i));
         } else {
             for (long i = 0; i < dim; i++) ((float *)to)[i * BLOCK + slot] = key[i];
@@ -129,6 +129,27 @@ static void attend_tile(const Attention *a, char *kv, const Tables *t, const Chu
     }
 }
 
+typedef struct {
+    const Attention *a;
+    char *kv;
+    const Tables *t;
+    const Heads *qkv;
+    const Chunk *tiles;
+    long tile_count;
+    float *out, *scratch;
+    long per_thread;
+} Attend;
+
+static void store_and_attend(Worker *worker, const void *context) {
+    const Attend c = *(const Attend *)context;
+    long kv_heads = c.a->kv_heads, tasks = c.tile_count * kv_heads;
+    float *scratch = c.scratch + worker->index * c.per_thread;
+    PHASE(worker, task, c.qkv[1].data ? tasks : 0)
+        store_tile(c.a, c.kv, c.t, &c.tiles[task / kv_heads], task % kv_heads, c.qkv[1], c.qkv[2]);
+    PHASE(worker, task, tasks)
+        attend_tile(c.a, c.kv, c.t, &c.tiles[task / kv_heads], task % kv_heads, c.qkv[0], c.out, scratch);
+}
+
 /* Stores k and v unless they are null, and attends. out: [rows][heads][dim]. Returns 0 when out of memory. */
 int hub_attend(const Attention *a, char *kv, const Tables *t, const Heads qkv[3], float *out, int threads) {
     const Chunk *last = t->chunks + t->chunk_count - 1;
@@ -142,18 +163,7 @@ int hub_attend(const Attention *a, char *kv, const Tables *t, const Heads qkv[3]
     for (const Chunk *c = t->chunks; allocated && c <= last; c++)
         for (long i = 0; i < c->count; i += tokens)
             tiles[count++] = (Chunk){c->row + i, least(tokens, c->count - i), c->position + i, c->place};
-#pragma omp parallel num_threads(threads)
-    {
-        if (qkv[1].data) {
-#pragma omp for
-            for (long task = 0; task < count * a->kv_heads; task++)
-                store_tile(a, kv, t, &tiles[task / a->kv_heads], task % a->kv_heads, qkv[1], qkv[2]);
-        }
-#pragma omp for schedule(dynamic) nowait
-        for (long task = 0; task < count * a->kv_heads; task++)
-            attend_tile(a, kv, t, &tiles[task / a->kv_heads], task % a->kv_heads, qkv[0], out,
-                        scratch + omp_get_thread_num() * per_thread);
-    }
+    run_team(threads, store_and_attend, &(Attend){a, kv, t, qkv, tiles, count, out, scratch, per_thread});
     free(scratch), free(tiles);
     return allocated;
 }

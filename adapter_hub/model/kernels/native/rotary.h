@@ -53,7 +53,7 @@ static void rotate_and_store(Worker *worker, const Step *s, long layer) {
                 for (long i = 0; i < size; i++) ((float *)keys)[i * BLOCK + slot] = key[i];
                 memcpy((float *)values + slot * size, value, size * sizeof(float));
             } else {
-                for (long i = 0; i < size; i++) ((uint16_t *)keys)[i * BLOCK + slot] = _cvtss_sh(key[i], 0);
+                for (long i = 0; i < size; i++) ((uint16_t *)keys)[i * BLOCK + slot] = to_f16(key[i]);
                 for (long i = 0; i < size; i += LANES) store_f16((uint16_t *)values + slot * size + i, load(value + i));
             }
         }

@@ -43,14 +43,28 @@ static void sketch_column(Sketch sketch, long inputs, long column, const char *w
     float length = sqrtf(sum_lanes(squares));
     uint32_t *to = (uint32_t *)sketch_panel(sketch, inputs, column / PANEL) + column % PANEL;
     memcpy(to, &step, 4), memcpy(to + PANEL, &length, 4), memcpy(to + 2 * PANEL, &lowest, 4);
-    for (long i = 0; i < inputs; i += LANES) {
-        vec steps = fmadd(load(scaled + i) - lowest, splat(1 / step), load(sketch.weight_dither + i));
-        ivec codes = nearest(smaller(splat(15), steps));
-        UNROLL for (int word = 0; word < LANES / 8; word++) {
+    for (long i = 0; i < inputs; i += 16) {
+        uint32_t codes[16];
+        UNROLL for (int k = 0; k < 16; k += LANES) {
+            vec steps = fmadd(load(scaled + i + k) - lowest, splat(1 / step), load(sketch.weight_dither + i + k));
+            *(ivec *)(codes + k) = nearest(smaller(splat(15), steps));
+        }
+        UNROLL for (int word = 0; word < 2; word++) {
             uint32_t bits = 0;
-            UNROLL for (int k = 0; k < 8; k++) bits |= (uint32_t)(codes[8 * word + k] & 15) << (k % 4 * 8 + k / 4 * 4);
+            UNROLL for (int k = 0; k < 8; k++) bits |= (codes[8 * word + k] & 15) << (k % 4 * 8 + k / 4 * 4);
             to[(HEADER + i / 8 + word) * PANEL] = bits;
         }
+    }
+}
+
+typedef struct { const Matrix *m; Sketch sketch; const char *source; int format; } PackSketch;
+
+static void sketch_columns(Worker *worker, const void *context) {
+    const PackSketch *call = context;
+    const Matrix *m = call->m;
+    PHASE(worker, column, panels_in(m) * PANEL) {
+        const char *weights = call->source + bytes_of(call->format, least(column, m->outputs - 1), m->inputs);
+        sketch_column(call->sketch, m->inputs, column, weights, call->format);
     }
 }
 
@@ -71,9 +85,7 @@ void hub_pack_sketch(const Matrix *m, float *memory, const char *source, int for
     unsigned short seed[3] = {1, 2, 3};
     for (long i = 0; i < inputs; i++) sketch.weight_dither[i] = erand48(seed) - 0.5;
     for (long i = 0; i < inputs; i++) sketch.input_dither[i] = erand48(seed) - 0.5;
-#pragma omp parallel for num_threads(threads)
-    for (long column = 0; column < panels_in(m) * PANEL; column++)
-        sketch_column(sketch, inputs, column, source + bytes_of(format, least(column, m->outputs - 1), inputs), format);
+    run_team(threads, sketch_columns, &(PackSketch){m, sketch, source, format});
 }
 
 /* A row of x in 8 bits, and the terms of its bounds. */
@@ -124,7 +136,7 @@ INLINE void bound_tile(const int rows, const ivec *panel, const Pair *x, const C
                     }
         }
         UNROLL for (int r = 0; r < rows; r++)
-            UNROLL for (int v = 0; v < PANEL_VECS; v++) sums[r][v] = add_pair_products(sums[r][v], totals[r][v], splat_pair(0x10001), 0);
+            UNROLL for (int v = 0; v < PANEL_VECS; v++) sums[r][v] = add_byte_totals(sums[r][v], totals[r][v]);
     }
     ROLLED for (int r = 0; r < rows; r++) {
         vec most = splat(-INFINITY), likely = most;
@@ -168,6 +180,34 @@ static void fill_panel(const Matrix *m, long panel, const float *x, Rounded roun
     }
 }
 
+typedef struct {
+    const Matrix *m;
+    Sketch sketch;
+    const float *x;
+    const Pair *bytes;
+    const Coarse *terms;
+    Rounded rounded;
+    long whole; /* panels whose every token is eligible */
+    float *bounds, *promises, *floors, *y;
+} Shortlist;
+
+static void shortlist(Worker *worker, const void *context) {
+    const Shortlist s = *(const Shortlist *)context;
+    const long inputs = s.m->inputs, panels = panels_in(s.m), rows = s.rounded.rows;
+    PHASE(worker, panel, panels)
+        for (long row = 0, count; row < rows; row += count) {
+#define BOUND(count) \
+    case count: \
+        bound_tile(count, sketch_panel(s.sketch, inputs, panel), s.bytes + row * inputs / 4, s.terms + row, inputs, \
+                   s.bounds + panel * rows + row, s.promises + panel * rows + row); \
+        break;
+            switch (count = tile_height(rows - row)) { BOUND(1) BOUND(2) BOUND(3) BOUND(4) BOUND(5) BOUND(6) }
+        }
+    PHASE(worker, row, rows) s.floors[row] = sure_logit(s.m, s.x, s.rounded, row, s.promises, s.whole);
+    PHASE(worker, panel, panels)
+        fill_panel(s.m, panel, s.x, s.rounded, s.bounds + panel * rows, s.floors, panel >= s.whole, s.y);
+}
+
 /* As hub_multiply, but sure to give only each row's largest logit among the first `eligible`.
    Returns 0 when out of memory. */
 int hub_shortlist(const Matrix *m, float *sketch_memory, const float *x, long rows, long eligible, float *y,
@@ -184,22 +224,7 @@ int hub_shortlist(const Matrix *m, float *sketch_memory, const float *x, long ro
         terms[row] = coarsen(sketch, x + row * inputs, inputs, (int8_t *)bytes + row * inputs);
         if (m->integer) round_row(&rounded, row, x + row * inputs, m, 0);
     }
-    Team team = {0};
-#pragma omp parallel num_threads(threads)
-    {
-        Worker *worker = &(Worker){.team = &team, .threads = threads};
-        PHASE(worker, panel, panels)
-            for (long row = 0, count; row < rows; row += count) {
-#define BOUND(count) \
-    case count: \
-        bound_tile(count, sketch_panel(sketch, inputs, panel), bytes + row * inputs / 4, terms + row, inputs, \
-                   bounds + panel * rows + row, promises + panel * rows + row); \
-        break;
-                switch (count = tile_height(rows - row)) { BOUND(1) BOUND(2) BOUND(3) BOUND(4) BOUND(5) BOUND(6) }
-            }
-        PHASE(worker, row, rows) floors[row] = sure_logit(m, x, rounded, row, promises, whole);
-        PHASE(worker, panel, panels) fill_panel(m, panel, x, rounded, bounds + panel * rows, floors, panel >= whole, y);
-    }
+    run_team(threads, shortlist, &(Shortlist){m, sketch, x, bytes, terms, rounded, whole, bounds, promises, floors, y});
     free(bounds);
     return 1;
 }

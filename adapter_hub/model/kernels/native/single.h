@@ -9,23 +9,46 @@ static void store_panel(const Matrix *m, long panel, const float *sums, long row
     }
 }
 
+typedef struct { const Matrix *m; const float *x; Rounded rounded; float *y; } Multiply;
+
+static void multiply_matrix(Worker *worker, const void *context) {
+    const Multiply *call = context;
+    const Matrix *m = call->m;
+    long panels = panels_in(m), rows = call->rounded.rows;
+    _Alignas(64) float sums[TASK_ROWS * PANEL];
+    PHASE(worker, task, panels * ceil_div(rows, TASK_ROWS)) {
+        long panel = task % panels, row = task / panels * TASK_ROWS, count = least(TASK_ROWS, rows - row);
+        multiply_base(m, panel, call->x, call->rounded, row, count, sums);
+        store_panel(m, panel, sums, count, call->y + row * m->outputs);
+    }
+}
+
 /* y[rows][outputs] = x[rows][inputs] @ m. Returns 0 when out of memory. */
 int hub_multiply(const Matrix *m, const float *x, long rows, float *y, int threads) {
-    long panels = panels_in(m);
     float *memory = malloc(rows * rounded_floats(m->inputs) * sizeof(float));
     if (!memory) return 0;
     Rounded rounded = rounded_in(memory, rows, m->inputs);
     for (long row = 0; m->integer && row < rows; row++)
         round_row(&rounded, row, x + row * m->inputs, m, m->format == Q4_K);
-#pragma omp parallel for num_threads(threads) schedule(guided, 8)
-    for (long task = 0; task < panels * ceil_div(rows, TASK_ROWS); task++) {
-        _Alignas(64) float sums[TASK_ROWS * PANEL];
-        long panel = task % panels, row = task / panels * TASK_ROWS, count = least(TASK_ROWS, rows - row);
-        multiply_base(m, panel, x, rounded, row, count, sums);
-        store_panel(m, panel, sums, count, y + row * m->outputs);
-    }
+    run_team(threads, multiply_matrix, &(Multiply){m, x, rounded, y});
     free(memory);
     return 1;
+}
+
+typedef struct { const Step *s; const float *x; float *y; } Project;
+
+static void project_alone(Worker *worker, const void *context) {
+    const Project *call = context;
+    const Step *s = call->s;
+    const Matrix *m = s->model->layers->weights;
+    long panels = panels_in(m);
+    _Alignas(64) float sums[TASK_ROWS * PANEL];
+    prepare_input(worker, s, 0, Q, 1, call->x);
+    PHASE(worker, task, panels * ceil_div(s->rows, TASK_ROWS)) {
+        long panel = task % panels, row = task / panels * TASK_ROWS, count = least(TASK_ROWS, s->rows - row);
+        project_panel(s, 0, Q, call->x, panel, row, count, sums);
+        store_panel(m, panel, sums, count, call->y + row * m->outputs);
+    }
 }
 
 /* y = one projection of x, with each span's adapter. The weight and the bias are the first of `layer`, and
@@ -37,24 +60,19 @@ int hub_project(const Layer *layer, long module, const float *x, long rows, floa
     for (long i = 0; i < span_count; i++) own[i] = spans[i], own[i].loras += module;
     Step s = {.model = &(Model){.layers = layer}, .spans = own, .span_count = span_count, .rows = rows};
     s.rank = padded_rank(spans, span_count);
-    long shrunk = ceil_div(rows * s.rank, 16) * 16, panels = panels_in(m);
+    long shrunk = ceil_div(rows * s.rank, 16) * 16;
     s.shrunk = aligned_alloc(64, ceil_div(shrunk + rows * rounded_floats(m->inputs), 16) * 64);
     if (!s.shrunk) return 0;
     s.rounded = s.shrunk + shrunk;
-    Team team = {0};
-#pragma omp parallel num_threads(threads)
-    {
-        Worker *worker = &(Worker){.team = &team, .threads = threads};
-        _Alignas(64) float sums[TASK_ROWS * PANEL];
-        prepare_input(worker, &s, 0, Q, 1, x);
-        PHASE(worker, task, panels * ceil_div(rows, TASK_ROWS)) {
-            long panel = task % panels, row = task / panels * TASK_ROWS, count = least(TASK_ROWS, rows - row);
-            project_panel(&s, 0, Q, x, panel, row, count, sums);
-            store_panel(m, panel, sums, count, y + row * m->outputs);
-        }
-    }
+    run_team(threads, project_alone, &(Project){&s, x, y});
     free(s.shrunk);
     return 1;
+}
+
+static void gated_mlp(Worker *worker, const void *context) {
+    const Project *call = context;
+    project(worker, call->s, 0, GATE, 2, call->x);
+    project(worker, call->s, 0, DOWN, 1, call->s->outputs[GATE]);
 }
 
 /* y = down(silu(gate(x)) * up(x)), with those three of `layer`. `module` is the gate's place in the adapters' tables,
@@ -72,13 +90,7 @@ int hub_gated_mlp(const Layer *layer, long module, const float *x, long rows, fl
     if (!s.shrunk) return 0;
     s.outputs[GATE] = s.shrunk + shrunk, s.rounded = s.outputs[GATE] + rows * inner;
     s.outputs[DOWN] = memset(y, 0, rows * hidden * sizeof(float));
-    Team team = {0};
-#pragma omp parallel num_threads(threads)
-    {
-        Worker *worker = &(Worker){.team = &team, .threads = threads};
-        project(worker, &s, 0, GATE, 2, x);
-        project(worker, &s, 0, DOWN, 1, s.outputs[GATE]);
-    }
+    run_team(threads, gated_mlp, &(Project){&s, x, y});
     free(s.shrunk);
     return 1;
 }

@@ -1,5 +1,6 @@
 /* Threads walk the same list of phases and claim its tasks in runs. A phase starts when the tasks
    before it are done, not when all threads arrive, so a thread that lost its core while idle delays nobody. */
+#include <omp.h>
 #include <sched.h>
 #include <stdatomic.h>
 
@@ -11,6 +12,7 @@ typedef struct {
 typedef struct {
     Team *team;
     long threads;
+    long index;         /* of this thread, from 0 */
     long first, end;    /* the current phase's task numbers */
     long run, run_left; /* how many tasks this thread last claimed, and has yet to finish */
 } Worker;
@@ -30,7 +32,7 @@ static long begin_phase(Worker *worker, long tasks) {
     worker->first = worker->end;
     worker->end += tasks;
     for (int spins = 0; atomic_load(&worker->team->done) < worker->first; spins++) {
-        if (spins < 1000) _mm_pause();
+        if (spins < 1000) pause_briefly();
         else sched_yield();
     }
     return claim(worker);
@@ -44,3 +46,14 @@ static long next_task(Worker *worker, long task) {
 
 #define PHASE(worker, task, tasks) \
     for (long task = begin_phase(worker, tasks); task >= 0; task = next_task(worker, task))
+
+typedef void Work(Worker *worker, const void *context);
+
+/* Calls `work` on up to so many threads, and returns when all its phases are done. All that it writes to shared
+   memory must be in a PHASE, since any thread but the caller may come late or not at all. */
+static void run_team(int threads, Work *work, const void *context) {
+    Team team = {0};
+    if (threads == 1) return work(&(Worker){.team = &team, .threads = 1}, context);
+#pragma omp parallel num_threads(threads)
+    work(&(Worker){.team = &team, .threads = threads, .index = omp_get_thread_num()}, context);
+}

@@ -1,11 +1,36 @@
-/* The few operations that differ between AVX-512 and AVX2. Everything else is written on `vec`. */
-#include <immintrin.h>
+/* Vectors, and all that differs between instruction sets. The rest of the kernel is written on these alone.
+
+   A vector has LANES lanes of 32 bits, which may be as few as 4. Each instruction set's header defines:
+
+   | On floats                    |                                                                                |
+   | splat, fmadd, square_root    |                                                                                |
+   | larger, smaller (a, b)       | NaN where b is                                                                 |
+   | load_f16, load_bf16, load_f8 | LANES numbers, widened. store_f16 and to_f16 narrow to the nearest             |
+   | sum_lanes, max_lanes         |                                                                                |
+   | transpose                    | LANES vectors                                                                  |
+   | look_up(code, bits)          | code[the low four bits of each lane]                                           |
+   | nearest                      | rounded to integers, ties to even                                              |
+
+   | On 16-bit integers           |                                                                                |
+   | narrowed(first, second)      | the lanes of both, in order                                                    |
+   | add_halves(total, words)     | total + both halves of each lane                                               |
+   | pairs_in(words)              | each lane's two halves, moved to where this instruction set multiplies them.   |
+   |                              | From there on, only operations that treat all 16-bit elements alike are right  |
+   | half_of(pairs, odd)          | one of each pair, back in its lane                                             |
+   | levels_of, look_up_pairs     | pairs[k] = levels[the k-th four bits of each half of some words]               |
+   | add_pair_products            | total + the dot product of one splat_pair with each of some pairs              |
+
+   | On bytes                     |                                                                                |
+   | add_byte_products            | total + codes of 4 bits times the four signed bytes of a splat_pair, at most   |
+   |                              | 8 times over. Only add_byte_totals can read such a total                       | */
 #include <stdint.h>
 
 #ifdef __AVX512F__
+#define INSTRUCTIONS "avx512.h"
 #define LANES 16
 #define PANEL_VECS 4
 #else
+#define INSTRUCTIONS "avx2.h"
 #define LANES 8
 #define PANEL_VECS 2
 #endif
@@ -21,81 +46,16 @@
 
 typedef float vec __attribute__((vector_size(LANES * 4), aligned(4), may_alias));
 typedef int32_t ivec __attribute__((vector_size(LANES * 4), aligned(4), may_alias));
-
-#ifdef __AVX512F__
-INLINE vec splat(float x) { return _mm512_set1_ps(x); }
-INLINE vec fmadd(vec a, vec b, vec c) { return _mm512_fmadd_ps(a, b, c); }
-INLINE vec larger(vec a, vec b) { return _mm512_max_ps(a, b); } /* b where either is NaN */
-INLINE vec smaller(vec a, vec b) { return _mm512_min_ps(a, b); }
-INLINE vec square_root(vec v) { return _mm512_sqrt_ps(v); }
-INLINE vec load_f16(const void *p) { return _mm512_cvtph_ps(_mm256_loadu_si256(p)); }
-INLINE vec load_bf16(const void *p) {
-    return (vec)_mm512_slli_epi32(_mm512_cvtepu16_epi32(_mm256_loadu_si256(p)), 16);
-}
-INLINE vec load_f8(const void *p) {
-    __m256i halves = _mm256_slli_epi16(_mm256_cvtepi8_epi16(_mm_loadu_si128(p)), 7) & _mm256_set1_epi16(~0x4000);
-    return load_f16(&halves);
-}
-INLINE void store_f16(void *p, vec v) { _mm256_storeu_si256(p, _mm512_cvtps_ph(v, 0)); }
-INLINE void transpose(const vec *rows, vec *columns) {
-    __m512i down = _mm512_setr_epi32(0, 16, 32, 48, 64, 80, 96, 112, 128, 144, 160, 176, 192, 208, 224, 240);
-    for (int i = 0; i < LANES; i++) columns[i] = _mm512_i32gather_ps(down, (const float *)rows + i, 4);
-}
-INLINE float sum_lanes(vec v) { return _mm512_reduce_add_ps(v); }
-INLINE float max_lanes(vec v) { return _mm512_reduce_max_ps(v); }
-/* code[low four bits of each lane] */
-INLINE vec look_up(const float *code, ivec bits) {
-    return _mm512_permutexvar_ps((__m512i)bits, _mm512_loadu_ps(code));
-}
-#else
-INLINE vec splat(float x) { return _mm256_set1_ps(x); }
-INLINE vec fmadd(vec a, vec b, vec c) { return _mm256_fmadd_ps(a, b, c); }
-INLINE vec larger(vec a, vec b) { return _mm256_max_ps(a, b); }
-INLINE vec smaller(vec a, vec b) { return _mm256_min_ps(a, b); }
-INLINE vec square_root(vec v) { return _mm256_sqrt_ps(v); }
-INLINE vec load_f16(const void *p) { return _mm256_cvtph_ps(_mm_loadu_si128(p)); }
-INLINE vec load_bf16(const void *p) {
-    return (vec)_mm256_slli_epi32(_mm256_cvtepu16_epi32(_mm_loadu_si128(p)), 16);
-}
-INLINE vec load_f8(const void *p) {
-    __m128i halves = _mm_slli_epi16(_mm_cvtepi8_epi16(_mm_loadl_epi64(p)), 7) & _mm_set1_epi16(~0x4000);
-    return load_f16(&halves);
-}
-INLINE void store_f16(void *p, vec v) { _mm_storeu_si128(p, _mm256_cvtps_ph(v, 0)); }
-INLINE void transpose(const vec *rows, vec *columns) { /* gathering is slow on AMD's AVX2 */
-    vec twos[LANES], fours[LANES];
-    UNROLL for (int i = 0; i < LANES; i += 2)
-        twos[i] = _mm256_unpacklo_ps(rows[i], rows[i + 1]), twos[i + 1] = _mm256_unpackhi_ps(rows[i], rows[i + 1]);
-    UNROLL for (int i = 0; i < LANES; i += 2) {
-        int from = i / 4 * 4 + i / 2 % 2;
-        fours[i] = _mm256_shuffle_ps(twos[from], twos[from + 2], 0x44);
-        fours[i + 1] = _mm256_shuffle_ps(twos[from], twos[from + 2], 0xee);
-    }
-    UNROLL for (int i = 0; i < 4; i++) {
-        columns[i] = _mm256_permute2f128_ps(fours[i], fours[i + 4], 0x20);
-        columns[i + 4] = _mm256_permute2f128_ps(fours[i], fours[i + 4], 0x31);
-    }
-}
-INLINE float sum_lanes(vec v) {
-    v += _mm256_permute2f128_ps(v, v, 1);
-    v += _mm256_permute_ps(v, 0x4e);
-    return v[0] + v[1];
-}
-INLINE float max_lanes(vec v) {
-    v = larger(v, _mm256_permute2f128_ps(v, v, 1));
-    v = larger(v, _mm256_permute_ps(v, 0x4e));
-    return larger(v, _mm256_permute_ps(v, 0xb1))[0];
-}
-INLINE vec look_up(const float *code, ivec bits) {
-    __m256 low = _mm256_permutevar8x32_ps(_mm256_loadu_ps(code), (__m256i)bits);
-    __m256 high = _mm256_permutevar8x32_ps(_mm256_loadu_ps(code + 8), (__m256i)bits);
-    return _mm256_blendv_ps(low, high, (__m256)_mm256_slli_epi32((__m256i)bits, 28));
-}
-#endif
+typedef int16_t hvec __attribute__((vector_size(LANES * 4), aligned(4), may_alias));
+typedef int32_t Pair __attribute__((may_alias));
 
 INLINE vec load(const float *p) { return *(const vec *)p; }
 INLINE void store(float *p, vec v) { *(vec *)p = v; }
+
+#include INSTRUCTIONS
+
 INLINE vec magnitude(vec v) { return (vec)((ivec)v & 0x7fffffff); }
+INLINE vec as_floats(ivec v) { return __builtin_convertvector(v, vec); }
 INLINE long least(long a, long b) { return a < b ? a : b; }
 INLINE long ceil_div(long a, long b) { return (a + b - 1) / b; }
 
