@@ -45,7 +45,7 @@ def measure_peaks(base: Json) -> Json:
     large = torch.ones(_READ_BYTES // 4 // _SIDE, _SIDE)
     square = torch.ones(_SIDE, _SIDE)
     read = max(_per_second(_READ_BYTES, work) for work in (large.sum, lambda: large @ square[0]))
-    kernel = re.search(r"(avx[\w-]+) kernel", base["runner"]) if "integer" in base["precision"] else None
+    kernel = re.search(r"((?:avx|neon)[\w-]*) kernel", base["runner"]) if "integer" in base["precision"] else None
     operations = _integer_operations(kernel[1]) if kernel else _per_second(2 * _SIDE**3, lambda: square @ square)
     return {
         "bytes_per_second": read,

@@ -19,7 +19,7 @@ from adapter_hub.model.lora.weights import Lora
 from adapter_hub.model.quant.dense import DenseWeight
 from adapter_hub.model.runners.probes import probe_job
 from tests.model.variants import prompt_of
-from tests.support.emulation import INSTRUCTION_SETS, kernel_for
+from tests.support.emulation import INSTRUCTION_SETS, X86_SETS, kernel_for
 from tests.support.engines import FolderAdapter, needs_kernel, real_engine, run_all
 
 pytestmark = needs_kernel("avx2")
@@ -120,6 +120,7 @@ def test_the_shortlist_holds_the_same_largest_logit_as_the_whole_head(instructio
     assert base.shortlist(x[:4], limit).amax(1).isfinite().tolist() == [False, False, False, True]
 
 
+@pytest.mark.parametrize("instructions", X86_SETS, indirect=True)  # the bounds are the same code on ARM, and slow there
 @pytest.mark.parametrize(("outlier", "size"), [(1, 1), (500, 1), (1000, 1), (500, 1e-22), (500, 1e15)])
 def test_the_shortlist_is_exact_beside_an_activation_that_drowns_the_rest(instructions, outlier, size):
     """At a 7B model's width. The small activations all point at one token, as a model's do, so they add up."""

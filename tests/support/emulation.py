@@ -11,14 +11,16 @@ import pytest
 
 from adapter_hub.model.kernels.native import building
 from adapter_hub.model.kernels.native.kernel import KernelUnavailable, instruction_set, load_kernel, with_signatures
+from tests.support.arm import MACHINES, arm_machine
 
 # With few rows a VNNI kernel takes the plain instructions, so this covers AVX-512 without VNNI too.
-INSTRUCTION_SETS = ["avx2", "avx2-vnni", "avx512-vnni"]
+X86_SETS = ["avx2", "avx2-vnni", "avx512-vnni"]
+INSTRUCTION_SETS = [*X86_SETS, *MACHINES]
 
 
 def _runs_here(instructions):
     try:
-        return instructions == "avx2" or instruction_set(instructions.removesuffix("-vnni")) == instructions
+        return instructions == "avx2" or instruction_set(instructions.partition("-")[0]) == instructions
     except KernelUnavailable:
         return False
 
@@ -27,9 +29,13 @@ def _runs_here(instructions):
 def kernel_for(instructions):
     if _runs_here(instructions):
         return load_kernel(instructions)
+    if instructions in MACHINES:
+        with arm_machine(instructions):
+            return load_kernel(instructions)
     if not Path("/usr/include/simde").exists() and not os.environ.get("CI"):
         pytest.skip(f"emulating {instructions} needs libsimde-dev")
-    flags = [*building.FLAGS, "-Og", "-Wno-psabi", "-include", str(Path(__file__).with_suffix(".h"))]
+    flags = [*building.FLAGS, *building.EXTRA_FLAGS["avx2"], *building.thread_flags()]
+    flags += ["-Og", "-Wno-psabi", "-include", str(Path(__file__).with_suffix(".h"))]
     flags += ["-DEMULATE_AVX512"] * instructions.startswith("avx512")
     with tempfile.TemporaryDirectory() as scratch:
         library = Path(scratch, "emulated.so")

@@ -1,1 +1,1 @@
-"""The operations of a step: in torch (the reference), in Triton, and in C for x86 CPUs."""
+"""The operations of a step: in torch (the reference), in Triton, and in C for CPUs."""

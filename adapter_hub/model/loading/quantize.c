@@ -3,15 +3,29 @@
 #include <stdint.h>
 #include <string.h>
 
+#include "../kernels/native/vector.h"
+#include "../kernels/native/team.h"
+
 enum { BLOCK = 64, BOUNDS = 15 };
 
-// values: [blocks, BLOCK] in bfloat16 or float32. codes: [blocks, BLOCK / 2]. scales: [blocks].
-void hub_quantize(const void *values, int is_bfloat16, long blocks, const float *restrict bounds,
-                  uint8_t *restrict codes, float *restrict scales, int threads) {
-#pragma omp parallel for num_threads(threads)
-    for (long block = 0; block < blocks; block++) {
+typedef struct {
+    const void *values;
+    int is_bfloat16;
+    long blocks;
+    const float *bounds;
+    uint8_t *codes;
+    float *scales;
+} Quantize;
+
+static void quantize_blocks(Worker *worker, const void *context) {
+    const Quantize call = *(const Quantize *)context;
+    const void *values = call.values;
+    const float *restrict bounds = call.bounds;
+    uint8_t *restrict codes = call.codes;
+    float *restrict scales = call.scales;
+    PHASE(worker, block, call.blocks) {
         union { uint32_t bits[BLOCK]; float numbers[BLOCK]; } own;
-        if (is_bfloat16)
+        if (call.is_bfloat16)
             for (int i = 0; i < BLOCK; i++) own.bits[i] = (uint32_t)((const uint16_t *)values)[block * BLOCK + i] << 16;
         else
             memcpy(own.bits, (const float *)values + block * BLOCK, sizeof own);
@@ -33,4 +47,10 @@ void hub_quantize(const void *values, int is_bfloat16, long blocks, const float 
         }
         for (int i = 0; i < BLOCK / 2; i++) codes[block * BLOCK / 2 + i] = levels[2 * i] << 4 | levels[2 * i + 1];
     }
+}
+
+// values: [blocks, BLOCK] in bfloat16 or float32. codes: [blocks, BLOCK / 2]. scales: [blocks].
+void hub_quantize(const void *values, int is_bfloat16, long blocks, const float *bounds, uint8_t *codes, float *scales,
+                  int threads) {
+    run_team(threads, quantize_blocks, &(Quantize){values, is_bfloat16, blocks, bounds, codes, scales});
 }

@@ -8,7 +8,7 @@ from pathlib import Path
 import torch
 from torch import Tensor
 
-from adapter_hub.model.kernels.native.building import KernelUnavailable, build_library, instruction_set
+from adapter_hub.model.kernels.native.building import KernelUnavailable, build_library, fallbacks, instruction_set
 
 log = logging.getLogger(__name__)
 _BLOCK = 64
@@ -26,8 +26,8 @@ def speed_up_quantization() -> None:
     import bitsandbytes as bnb
 
     try:
-        instruction_set("avx2")
-        kernel = build_library(Path(__file__).with_suffix(".c"), "avx2").hub_quantize
+        plainest = fallbacks(instruction_set("auto"))[-1]
+        kernel = build_library(Path(__file__).with_suffix(".c"), plainest).hub_quantize
     except KernelUnavailable as reason:
         return log.info("Quantizing without the faster CPU kernel: %s.", reason)
     kernel.argtypes = [c.c_void_p, c.c_int, c.c_long, c.c_void_p, c.c_void_p, c.c_void_p, c.c_int]

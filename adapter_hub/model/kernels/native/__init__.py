@@ -1,1 +1,1 @@
-"""The packed decoder as one C call, for x86 CPUs with AVX2 or AVX-512."""
+"""The packed decoder as one C call, for CPUs with AVX2, AVX-512 or NEON."""

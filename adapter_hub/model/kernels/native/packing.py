@@ -122,7 +122,7 @@ class Packable(Protocol):
 def reserve(size: int) -> Tensor:
     """Bytes that cost nothing until they are written, and go back to the system when dropped."""
     memory = mmap.mmap(-1, max(size, 1), flags=mmap.MAP_PRIVATE)
-    with suppress(OSError):  # a kernel without huge pages is only slower
+    with suppress(OSError, AttributeError):  # a system without huge pages, such as macOS, is only slower
         memory.madvise(mmap.MADV_HUGEPAGE)
     return torch.frombuffer(memory, dtype=torch.uint8)
 

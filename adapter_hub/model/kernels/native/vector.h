@@ -25,7 +25,11 @@
    |                              | 8 times over. Only add_byte_totals can read such a total                       | */
 #include <stdint.h>
 
-#ifdef __AVX512F__
+#if defined(__aarch64__)
+#define INSTRUCTIONS "neon.h"
+#define LANES 4
+#define PANEL_VECS 4
+#elif defined(__AVX512F__)
 #define INSTRUCTIONS "avx512.h"
 #define LANES 16
 #define PANEL_VECS 4
@@ -39,10 +43,17 @@
 #define F8_FACTOR 256
 
 #define INLINE static inline __attribute__((always_inline))
-#ifndef UNROLL
-#define UNROLL _Pragma("GCC unroll 16")
-#endif
+#ifdef __clang__ /* which would take a count as an order to unroll before it knows a tile's size */
+#define UNROLL_PRAGMA "clang loop unroll(full)"
+#define ROLLED _Pragma("clang loop unroll(disable)")
+#pragma clang diagnostic ignored "-Wpass-failed"
+#else
+#define UNROLL_PRAGMA "GCC unroll 16"
 #define ROLLED _Pragma("GCC unroll 1")
+#endif
+#ifndef UNROLL
+#define UNROLL _Pragma(UNROLL_PRAGMA)
+#endif
 
 typedef float vec __attribute__((vector_size(LANES * 4), aligned(4), may_alias));
 typedef int32_t ivec __attribute__((vector_size(LANES * 4), aligned(4), may_alias));
