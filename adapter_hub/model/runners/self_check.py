@@ -139,15 +139,22 @@ class SelfCheck:
             decoding = [part for step in decoding for part in (step[:first_key], step[first_key:])]
         yield from self._judge(runner, "reading a mixed batch", prefilling)
         keys = range(first_key, len(cuts))
-        if runner.capacity.states:  # a recurrent state cannot go back, so each of these rows is the next token
+        if (
+            runner.capacity.states and has_graphs
+        ):  # a recurrent state cannot go back, so each of these rows is the next token
             for rows in step_rows:
                 step = [(keys[row % len(keys)], prompt, prompt + 1) for row in range(rows)]
                 yield from self._judge(runner, f"decoding {rows} rows", [step], keep_states=True)
             step_rows = ()
         yield from self._judge(runner, "decoding a mixed batch", decoding)
+        reached = dict.fromkeys(keys, 0)
         for rows in step_rows:  # the last tokens again, over the keys and values already stored
             shares = {key: min(len(range(turn, rows, len(keys))), length) for turn, key in enumerate(keys)}
             step = [(key, length - share, length) for key, share in shares.items() if share]
+            if runner.capacity.states:  # or from the start again, where each step goes on from the one before
+                step = [(key, reached[key], min(reached[key] + end - start, length)) for key, start, end in step]
+                step = [(key, start, end) for key, start, end in step if start < end]
+                reached |= {key: end for key, _, end in step}
             yield from self._judge(runner, f"in a step of {rows} rows" if rows > 1 else "alone", [step])
 
     def _chunk(self, key: int, start: int, end: int) -> Chunk:

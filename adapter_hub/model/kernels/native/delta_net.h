@@ -11,8 +11,6 @@ typedef struct {
     float epsilon;
 } DeltaNet;
 
-INLINE vec silu(vec x) { return x / (splat(1) + exponential(-x)); }
-
 /* In place on x[count][channels]. past: [width][channels], whose first width - 1 rows are the last inputs. */
 static void convolve(const DeltaNet *d, float *x, long count, long channels, float *past, long from, long to) {
     for (long token = 0; token < count; token++, x += channels)
@@ -63,25 +61,25 @@ static void recur(const DeltaNet *d, const float *qkv, long head, float a, float
 typedef struct {
     const DeltaNet *d;
     float *pasts, *states;
-    const Chunk *chunks;
-    long chunk_count;
-    float *qkv;
-    const float *a, *b;
-    float *z;
+    const Chunks *chunks;
+    float *qkv;         /* [rows][channels], overwritten */
+    const float *a, *b; /* [rows][heads] */
+    float *z;           /* [rows][heads][dim], which becomes the result */
 } DeltaStep;
 
-static void convolve_and_recur(Worker *worker, const void *context) {
-    const DeltaStep s = *(const DeltaStep *)context;
+long hub_delta_net(Worker *worker, const void *arguments, float *scratch) {
+    if (!scratch) return 0;
+    const DeltaStep s = *(const DeltaStep *)arguments;
     const DeltaNet *d = s.d;
     long channels = 2 * d->key_heads * d->key_dim + d->heads * d->dim, parts = ceil_div(channels, CHANNELS);
-    PHASE(worker, task, s.chunk_count * parts) {
-        const Chunk *chunk = s.chunks + task / parts;
+    PHASE(worker, task, s.chunks->count * parts) {
+        const Chunk *chunk = s.chunks->each + task / parts;
         long from = task % parts * CHANNELS;
         convolve(d, s.qkv + chunk->row * channels, chunk->count, channels, s.pasts + chunk->place * d->width * channels,
                  from, least(channels, from + CHANNELS));
     }
-    PHASE(worker, task, s.chunk_count * d->heads) {
-        const Chunk *chunk = s.chunks + task / d->heads;
+    PHASE(worker, task, s.chunks->count * d->heads) {
+        const Chunk *chunk = s.chunks->each + task / d->heads;
         long head = task % d->heads;
         float *state = s.states + (chunk->place * d->heads + head) * d->key_dim * d->dim;
         for (long row = chunk->row; row < chunk->row + chunk->count; row++) {
@@ -89,11 +87,5 @@ static void convolve_and_recur(Worker *worker, const void *context) {
             recur(d, s.qkv + row * channels, head, s.a[at], s.b[at], state, s.z + at * d->dim);
         }
     }
-}
-
-/* qkv: [rows][channels], overwritten. a, b: [rows][heads].
-   z: [rows][heads][dim], which becomes the result. */
-void hub_delta_net(const DeltaNet *d, float *pasts, float *states, const Chunk *chunks, long chunk_count, float *qkv,
-                   const float *a, const float *b, float *z, int threads) {
-    run_team(threads, convolve_and_recur, &(DeltaStep){d, pasts, states, chunks, chunk_count, qkv, a, b, z});
+    return 0;
 }

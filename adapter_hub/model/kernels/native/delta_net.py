@@ -8,6 +8,7 @@ import torch
 from torch import Tensor
 
 from adapter_hub.model.kernels.native.layer_kinds import WIDTH
+from adapter_hub.model.kernels.native.recording import Kernel
 
 _FAMILIES = ("Qwen3_5GatedDeltaNet", "Qwen3_5MoeGatedDeltaNet")
 
@@ -34,7 +35,7 @@ class NativeDeltaNet:
     """It lays the convolution's state out in its own way."""
 
     def __init__(self, library: c.CDLL, module: Any) -> None:
-        self._run, self._module = library.hub_delta_net, module
+        self._run, self._module = Kernel(library, "hub_delta_net"), module
         parts = (module.conv1d.weight[:, 0].T, -module.A_log.float().exp(), module.dt_bias, module.norm.weight)
         self._held = [part.detach().float().contiguous() for part in parts]
         sizes = (len(parts[0]), module.num_k_heads, module.num_v_heads, module.head_k_dim, module.head_v_dim)
@@ -45,12 +46,5 @@ class NativeDeltaNet:
         module = self._module
         inputs = (module.in_proj_qkv, module.in_proj_a, module.in_proj_b, module.in_proj_z)
         projected = [project(x).float().contiguous() for project in inputs]
-        self._run(
-            c.addressof(self._struct),
-            *(store.data_ptr() for store in stores),
-            chunks.ctypes.data,
-            len(chunks),
-            *(part.data_ptr() for part in projected),
-            torch.get_num_threads(),
-        )
+        self._run(c.addressof(self._struct), *(store.data_ptr() for store in stores), chunks.ctypes.data, *projected)
         return module.out_proj(projected[-1])

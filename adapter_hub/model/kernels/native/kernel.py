@@ -69,8 +69,6 @@ def with_signatures(kernel: c.CDLL) -> c.CDLL:
     kernel.hub_pack_q4.argtypes = kernel.hub_pack_f8.argtypes = [matrix, pointer, pointer]
     kernel.hub_unpack.argtypes = [matrix, pointer]
     kernel.hub_multiply.argtypes = [matrix, pointer, c.c_long, pointer, c.c_int]
-    kernel.hub_project.argtypes = [pointer, c.c_long, pointer, c.c_long, pointer, pointer, c.c_long, c.c_int]
-    kernel.hub_gated_mlp.argtypes = kernel.hub_project.argtypes
     kernel.hub_forward.argtypes = [
         c.POINTER(Model),
         pointer,  # x

@@ -5,11 +5,11 @@
 
 #include "vector.h"
 #include "team.h"
-
-#define PARALLEL_FROM 32768 /* numbers; for fewer, waking a thread costs more than it saves */
+#include "calls.h"
 
 /* place: where its block table starts, or its state's slot */
 typedef struct { int64_t row, count, position, place; } Chunk;
+typedef struct { int64_t count; Chunk each[]; } Chunks;
 typedef struct { float *data; int64_t head_stride, row_stride; } Heads;
 
 INLINE float sum_of_squares(const float *x, long size) {
@@ -18,28 +18,36 @@ INLINE float sum_of_squares(const float *x, long size) {
     return sum_lanes(squares);
 }
 
+INLINE vec silu(vec x) { return x / (splat(1) + exponential(-x)); }
+
 #include "delta_net.h"
+#include "elementwise.h"
 #include "paged.h"
 
-typedef struct { const float *x, *gain; float *y; long rows, size; float epsilon; } Norm;
+/* gain: null for none */
+typedef struct { const float *x, *gain, *epsilon; float *y; int64_t rows, size; } Norm;
 
-static void normalize_rows(Worker *worker, const void *context) {
-    const Norm n = *(const Norm *)context;
-    PHASE(worker, row, n.rows) {
-        const float *x = n.x + row * n.size;
-        vec scale = splat(1 / sqrtf(sum_of_squares(x, n.size) / n.size + n.epsilon));
-        for (long i = 0; i < n.size; i += LANES) store(n.y + row * n.size + i, load(x + i) * scale * load(n.gain + i));
-    }
+long hub_rms_norm(Worker *worker, const void *arguments, float *scratch) {
+    if (!scratch) return 0;
+    const Norm n = *(const Norm *)arguments;
+    long together = ceil_div(TASK_NUMBERS, n.size);
+    PHASE(worker, task, ceil_div(n.rows, together))
+        for (long row = task * together; row < least(n.rows, (task + 1) * together); row++) {
+            const float *x = n.x + row * n.size;
+            vec scale = splat(1 / sqrtf(sum_of_squares(x, n.size) / n.size + *n.epsilon));
+            for (long i = 0; i < n.size; i += LANES)
+                store(n.y + row * n.size + i, load(x + i) * scale * (n.gain ? load(n.gain + i) : splat(1)));
+        }
+    return 0;
 }
 
-void hub_rms_norm(const float *x, const float *gain, float *y, long rows, long size, float epsilon, int threads) {
-    run_team(rows * size >= PARALLEL_FROM ? threads : 1, normalize_rows, &(Norm){x, gain, y, rows, size, epsilon});
-}
+/* cos, sin: [rows][width] */
+typedef struct { Heads qk[2]; int64_t q_heads, k_heads, rows; const float *cos, *sin; int64_t width; } Rotation;
 
-typedef struct { const Heads *qk; long q_heads, k_heads, rows; const float *cos, *sin; long width; } Rotation;
-
-static void rotate_rows(Worker *worker, const void *context) {
-    const Rotation r = *(const Rotation *)context;
+/* RoPE in place on the first `width` numbers of each head of q and of k. */
+long hub_rotate(Worker *worker, const void *arguments, float *scratch) {
+    if (!scratch) return 0;
+    const Rotation r = *(const Rotation *)arguments;
     PHASE(worker, row, r.rows) {
         const float *cos = r.cos + row * r.width, *sin = r.sin + row * r.width;
         for (long head = 0; head < r.q_heads + r.k_heads; head++) {
@@ -52,11 +60,5 @@ static void rotate_rows(Worker *worker, const void *context) {
             }
         }
     }
-}
-
-/* RoPE in place on the first `width` numbers of each head of q and of k. cos, sin: [rows][width] */
-void hub_rotate(const Heads qk[2], long q_heads, long k_heads, long rows, const float *cos, const float *sin, long width,
-                int threads) {
-    if (rows * q_heads * width < PARALLEL_FROM) threads = 1;
-    run_team(threads, rotate_rows, &(Rotation){qk, q_heads, k_heads, rows, cos, sin, width});
+    return 0;
 }

@@ -14,6 +14,7 @@ from torch import Tensor
 from adapter_hub.model.batch import Batch
 from adapter_hub.model.kernels.interface import AttentionOptions
 from adapter_hub.model.kernels.native.kernel import build_library
+from adapter_hub.model.kernels.native.recording import Kernel
 
 WIDTH = 16  # heads and norms must be multiples of this wide
 Rotate = Callable[..., tuple[Tensor, Tensor]]  # takes q and k as [1, heads, rows, dim], then the cosines and the sines
@@ -29,23 +30,20 @@ class _Attention(c.Structure):
 
 @cache
 def load_layer_kinds(instructions: str) -> c.CDLL:
-    library, pointer = build_library(Path(__file__).with_name("layer_kinds.c"), instructions), c.c_void_p
-    library.hub_attend.argtypes = [pointer] * 5 + [c.c_int]
-    library.hub_rms_norm.argtypes = [pointer] * 3 + [c.c_long, c.c_long, c.c_float, c.c_int]
-    library.hub_delta_net.argtypes = [pointer] * 4 + [c.c_long] + [pointer] * 4 + [c.c_int]
-    library.hub_rotate.argtypes = [pointer] + [c.c_long] * 3 + [pointer, pointer, c.c_long, c.c_int]
-    return library
+    return build_library(Path(__file__).with_name("layer_kinds.c"), instructions)
 
 
 def chunk_table(batch: Batch, places: Iterable[int]) -> np.ndarray:
-    """The kernel's `Chunk` for each."""
-    parts = zip(batch.chunks, batch.first_rows, places, strict=True)
-    return np.array([(row, chunk.size, chunk.start, place) for chunk, row, place in parts], np.int64)
+    """The kernel's `Chunks`."""
+    table = [len(batch.chunks)]
+    for chunk, row, place in zip(batch.chunks, batch.first_rows, places, strict=True):
+        table += (row, chunk.size, chunk.start, place)
+    return np.array(table, np.int64)
 
 
-def _heads(parts: Iterable[Tensor]) -> "array[int]":
+def _heads(parts: Iterable[Tensor]) -> list[int | Tensor]:
     """The kernel's `Heads` for each."""
-    return array("q", [field for x in parts for field in (x.data_ptr(), *x.stride()[1:3])])
+    return [field for x in parts for field in (x, x.stride(1), x.stride(2))]
 
 
 def _is_plain(x: Tensor) -> bool:
@@ -56,8 +54,8 @@ class _Tables:
     def __init__(self, batch: Batch) -> None:
         blocks, offsets = batch.block_tables
         self._arrays = (chunk_table(batch, offsets), blocks, batch.last_visible)
-        self._struct = array("q", [*(part.ctypes.data for part in self._arrays), len(batch.chunks)])
-        self.address, self.rows = self._struct.buffer_info()[0], batch.rows
+        self._struct = array("q", [part.ctypes.data for part in self._arrays])
+        self.address, _ = self._struct.buffer_info()
 
 
 class NativeAttention:
@@ -68,7 +66,7 @@ class NativeAttention:
     def __init__(
         self, library: c.CDLL, heads: int, kv_heads: int, dim: int, options: AttentionOptions, storage: torch.dtype
     ) -> None:
-        self._attend, self._heads, self._dim = library.hub_attend, heads, dim
+        self._attend, self._heads, self._dim = Kernel(library, "hub_attend"), heads, dim
         self._sinks = None if options.sinks is None else options.sinks.detach().float().contiguous()
         self._struct = _Attention(
             sinks=None if self._sinks is None else self._sinks.data_ptr(),
@@ -83,48 +81,37 @@ class NativeAttention:
 
     def __call__(self, store: Tensor, tables: _Tables, *qkv: Tensor) -> Tensor:
         parts = [x if _is_plain(x) else x.float().contiguous() for x in qkv]
-        described = _heads(parts)
-        described.extend((0, 0, 0))  # no keys, unless they came
-        out = parts[0].new_empty((1, tables.rows, self._heads, self._dim))
-        if not self._attend(
-            c.addressof(self._struct),
-            store.data_ptr(),
-            tables.address,
-            described.buffer_info()[0],
-            out.data_ptr(),
-            torch.get_num_threads(),
-        ):
-            raise MemoryError
+        no_keys = [0] * 3 * (3 - len(parts))
+        out = parts[0].new_empty((1, parts[0].shape[2], self._heads, self._dim))
+        self._attend(c.addressof(self._struct), store.data_ptr(), tables.address, out, *_heads(parts), *no_keys)
         return out
 
 
 class NativeNorm:
     """x / sqrt(mean(x ** 2) + epsilon) * gain"""
 
-    def __init__(self, library: c.CDLL, gain: Tensor, epsilon: float) -> None:
-        self._norm, self._gain, self._epsilon = library.hub_rms_norm, gain.float().contiguous(), epsilon
-        self._address, self._size = self._gain.data_ptr(), len(gain)
+    def __init__(self, library: c.CDLL, gain: Tensor | None, epsilon: float) -> None:
+        self._norm, self._epsilon = Kernel(library, "hub_rms_norm"), c.c_float(epsilon)
+        self._gain = 0 if gain is None else gain.float().contiguous()
+        self._size = None if gain is None else len(gain)
 
     def __call__(self, x: Tensor) -> Tensor:
         x = (x if x.dtype is torch.float32 else x.float()).contiguous()
-        y, size = torch.empty_like(x), self._size
-        rows = x.numel() // size
-        self._norm(x.data_ptr(), self._address, y.data_ptr(), rows, size, self._epsilon, torch.get_num_threads())
+        y, size = torch.empty_like(x), self._size or x.shape[-1]
+        self._norm(x, self._gain, c.addressof(self._epsilon), y, x.numel() // size, size)
         return y
 
 
 def native_rope(library: c.CDLL, own: Rotate) -> Rotate:
     """In place. Arguments of any other form go to the model's `own` function."""
+    kernel = Kernel(library, "hub_rotate")
 
     def rotate(q: Tensor, k: Tensor, cos: Tensor, sin: Tensor, *more: Any, **named: Any) -> tuple[Tensor, Tensor]:
         (_, heads, rows, dim), width = q.shape, cos.shape[-1]
         is_usual = not more and not named and cos.shape == sin.shape == (1, rows, width) and width <= dim
         if not (is_usual and all(map(_is_plain, (q, k, cos, sin))) and cos.is_contiguous() and sin.is_contiguous()):
             return own(q, k, cos, sin, *more, **named)
-        both, threads = _heads((q, k)), torch.get_num_threads()
-        library.hub_rotate(
-            both.buffer_info()[0], heads, k.shape[1], rows, cos.data_ptr(), sin.data_ptr(), width, threads
-        )
+        kernel(*_heads((q, k)), heads, k.shape[1], rows, cos, sin, width)
         return q, k
 
     return rotate

@@ -11,9 +11,8 @@ typedef struct {
 } Attention;
 
 typedef struct {
-    const Chunk *chunks;
+    const Chunks *chunks;
     const int64_t *blocks, *last_visible; /* the latter for each row */
-    int64_t chunk_count;
 } Tables;
 
 /* store: [block][kv head]: keys [dim][BLOCK], then values [BLOCK][dim] */
@@ -129,41 +128,29 @@ static void attend_tile(const Attention *a, char *kv, const Tables *t, const Chu
     }
 }
 
-typedef struct {
-    const Attention *a;
-    char *kv;
-    const Tables *t;
-    const Heads *qkv;
-    const Chunk *tiles;
-    long tile_count;
-    float *out, *scratch;
-    long per_thread;
-} Attend;
+typedef struct { const Attention *a; char *kv; const Tables *t; float *out; Heads q, k, v; } Attend;
 
-static void store_and_attend(Worker *worker, const void *context) {
-    const Attend c = *(const Attend *)context;
-    long kv_heads = c.a->kv_heads, tasks = c.tile_count * kv_heads;
-    float *scratch = c.scratch + worker->index * c.per_thread;
-    PHASE(worker, task, c.qkv[1].data ? tasks : 0)
-        store_tile(c.a, c.kv, c.t, &c.tiles[task / kv_heads], task % kv_heads, c.qkv[1], c.qkv[2]);
-    PHASE(worker, task, tasks)
-        attend_tile(c.a, c.kv, c.t, &c.tiles[task / kv_heads], task % kv_heads, c.qkv[0], c.out, scratch);
-}
-
-/* Stores k and v unless they are null, and attends. out: [rows][heads][dim]. Returns 0 when out of memory. */
-int hub_attend(const Attention *a, char *kv, const Tables *t, const Heads qkv[3], float *out, int threads) {
-    const Chunk *last = t->chunks + t->chunk_count - 1;
+/* Stores k and v unless they are null, and attends. out: [rows][heads][dim] */
+long hub_attend(Worker *worker, const void *arguments, float *scratch) {
+    const Attend *call = arguments;
+    const Attention *a = call->a;
+    const Chunk *first = call->t->chunks->each, *end = first + call->t->chunks->count;
     long group = a->heads / a->kv_heads, tokens = ceil_div(QUERY_ROWS, group), longest = 0, count = 0;
-    for (const Chunk *c = t->chunks; c <= last; c++)
+    for (const Chunk *c = first; c < end; c++) {
         if (c->position + c->count > longest) longest = c->position + c->count;
+        count += ceil_div(c->count, tokens);
+    }
     long per_thread = tokens * group * ((ceil_div(longest, BLOCK) + 1) * BLOCK + 2 * a->dim);
-    float *scratch = aligned_alloc(64, threads * per_thread * sizeof(float));
-    Chunk *tiles = malloc((last->row + last->count) * sizeof(Chunk));
-    int allocated = scratch && tiles;
-    for (const Chunk *c = t->chunks; allocated && c <= last; c++)
-        for (long i = 0; i < c->count; i += tokens)
-            tiles[count++] = (Chunk){c->row + i, least(tokens, c->count - i), c->position + i, c->place};
-    run_team(threads, store_and_attend, &(Attend){a, kv, t, qkv, tiles, count, out, scratch, per_thread});
-    free(scratch), free(tiles);
-    return allocated;
+    if (!scratch) return worker->threads * per_thread + count * sizeof(Chunk) / sizeof(float);
+    Chunk *tiles = (Chunk *)(scratch + worker->threads * per_thread), *next = tiles;
+    PHASE(worker, task, 1)
+        for (const Chunk *c = first; c < end; c++)
+            for (long i = 0; i < c->count; i += tokens)
+                *next++ = (Chunk){c->row + i, least(tokens, c->count - i), c->position + i, c->place};
+    PHASE(worker, task, call->k.data ? count * a->kv_heads : 0)
+        store_tile(a, call->kv, call->t, &tiles[task / a->kv_heads], task % a->kv_heads, call->k, call->v);
+    PHASE(worker, task, count * a->kv_heads)
+        attend_tile(a, call->kv, call->t, &tiles[task / a->kv_heads], task % a->kv_heads, call->q, call->out,
+                    scratch + worker->index * per_thread);
+    return 0;
 }

@@ -35,62 +35,54 @@ int hub_multiply(const Matrix *m, const float *x, long rows, float *y, int threa
     return 1;
 }
 
-typedef struct { const Step *s; const float *x; float *y; } Project;
+#include "calls.h"
 
-static void project_alone(Worker *worker, const void *context) {
-    const Project *call = context;
-    const Step *s = call->s;
-    const Matrix *m = s->model->layers->weights;
-    long panels = panels_in(m);
+typedef struct { int64_t rows, span_count; Span spans[]; } AdaptedRows;
+
+/* `module` is the place in the adapters' tables of the first projection that the call uses. */
+typedef struct { const Layer *layer; int64_t module; const AdaptedRows *adapted; const float *x; float *y; } Project;
+
+/* A step of one layer, in which projection `kind` is the call's module. */
+static Step one_layer_step(const Project *call, int kind, const Model *model, Span *spans) {
+    const AdaptedRows *a = call->adapted;
+    for (long i = 0; i < a->span_count; i++) spans[i] = a->spans[i], spans[i].loras += call->module - kind;
+    return (Step){.model = model, .spans = spans, .span_count = a->span_count, .rows = a->rows,
+                  .rank = padded_rank(spans, a->span_count)};
+}
+
+/* y = one projection of x, with each span's adapter. The weight and the bias are the first of the layer. */
+long hub_project(Worker *worker, const void *arguments, float *scratch) {
+    const Project *call = arguments;
+    const Matrix *m = call->layer->weights;
+    Span spans[call->adapted->span_count + 1];
+    Model model = {.layers = call->layer};
+    Step s = one_layer_step(call, Q, &model, spans);
+    long shrunk = ceil_div(s.rows * s.rank, 16) * 16, panels = panels_in(m);
+    if (!scratch) return shrunk + s.rows * rounded_floats(m->inputs);
+    s.shrunk = scratch, s.rounded = scratch + shrunk;
     _Alignas(64) float sums[TASK_ROWS * PANEL];
-    prepare_input(worker, s, 0, Q, 1, call->x);
-    PHASE(worker, task, panels * ceil_div(s->rows, TASK_ROWS)) {
-        long panel = task % panels, row = task / panels * TASK_ROWS, count = least(TASK_ROWS, s->rows - row);
-        project_panel(s, 0, Q, call->x, panel, row, count, sums);
+    prepare_input(worker, &s, 0, Q, 1, call->x);
+    PHASE(worker, task, panels * ceil_div(s.rows, TASK_ROWS)) {
+        long panel = task % panels, row = task / panels * TASK_ROWS, count = least(TASK_ROWS, s.rows - row);
+        project_panel(&s, 0, Q, call->x, panel, row, count, sums);
         store_panel(m, panel, sums, count, call->y + row * m->outputs);
     }
+    return 0;
 }
 
-/* y = one projection of x, with each span's adapter. The weight and the bias are the first of `layer`, and
-   `module` is the projection's place in the adapters' tables. Returns 0 when out of memory. */
-int hub_project(const Layer *layer, long module, const float *x, long rows, float *y, const Span *spans,
-                long span_count, int threads) {
-    const Matrix *m = layer->weights;
-    Span own[span_count + 1];
-    for (long i = 0; i < span_count; i++) own[i] = spans[i], own[i].loras += module;
-    Step s = {.model = &(Model){.layers = layer}, .spans = own, .span_count = span_count, .rows = rows};
-    s.rank = padded_rank(spans, span_count);
-    long shrunk = ceil_div(rows * s.rank, 16) * 16;
-    s.shrunk = aligned_alloc(64, ceil_div(shrunk + rows * rounded_floats(m->inputs), 16) * 64);
-    if (!s.shrunk) return 0;
-    s.rounded = s.shrunk + shrunk;
-    run_team(threads, project_alone, &(Project){&s, x, y});
-    free(s.shrunk);
-    return 1;
-}
-
-static void gated_mlp(Worker *worker, const void *context) {
-    const Project *call = context;
-    project(worker, call->s, 0, GATE, 2, call->x);
-    project(worker, call->s, 0, DOWN, 1, call->s->outputs[GATE]);
-}
-
-/* y = down(silu(gate(x)) * up(x)), with those three of `layer`. `module` is the gate's place in the adapters' tables,
-   and the other two follow it. Returns 0 when out of memory. */
-int hub_gated_mlp(const Layer *layer, long module, const float *x, long rows, float *y, const Span *spans,
-                  long span_count, int threads) {
-    long hidden = layer->weights[DOWN].outputs, inner = layer->weights[GATE].outputs;
-    Span own[span_count + 1];
-    for (long i = 0; i < span_count; i++) own[i] = spans[i], own[i].loras += module - GATE;
-    Step s = {.model = &(Model){.layers = layer}, .spans = own, .span_count = span_count, .rows = rows};
-    s.rank = padded_rank(spans, span_count);
-    long shrunk = ceil_div(rows * KINDS * s.rank, 16) * 16;
-    long rounded = rows * rounded_floats(layer->weights[GATE].inputs + inner);
-    s.shrunk = aligned_alloc(64, ceil_div(shrunk + rows * inner + rounded, 16) * 64);
-    if (!s.shrunk) return 0;
-    s.outputs[GATE] = s.shrunk + shrunk, s.rounded = s.outputs[GATE] + rows * inner;
-    s.outputs[DOWN] = memset(y, 0, rows * hidden * sizeof(float));
-    run_team(threads, gated_mlp, &(Project){&s, x, y});
-    free(s.shrunk);
-    return 1;
+/* y = down(silu(gate(x)) * up(x)), with those three of the layer, which follow each other in the adapters' tables. */
+long hub_gated_mlp(Worker *worker, const void *arguments, float *scratch) {
+    const Project *call = arguments;
+    const Matrix *gate = &call->layer->weights[GATE];
+    Span spans[call->adapted->span_count + 1];
+    Model model = {.layers = call->layer};
+    Step s = one_layer_step(call, GATE, &model, spans);
+    long shrunk = ceil_div(s.rows * KINDS * s.rank, 16) * 16, hidden = call->layer->weights[DOWN].outputs;
+    if (!scratch) return shrunk + s.rows * (gate->outputs + rounded_floats(gate->inputs + gate->outputs));
+    s.shrunk = scratch, s.outputs[GATE] = scratch + shrunk, s.rounded = s.outputs[GATE] + s.rows * gate->outputs;
+    s.outputs[DOWN] = call->y;
+    PHASE(worker, row, s.rows) memset(call->y + row * hidden, 0, hidden * sizeof(float));
+    project(worker, &s, 0, GATE, 2, call->x);
+    project(worker, &s, 0, DOWN, 1, s.outputs[GATE]);
+    return 0;
 }

@@ -19,6 +19,7 @@ from adapter_hub.model.kernels.reference.attention import TorchAttention
 
 # Takes the module, then q, k and v as [1, heads, rows, dim], then the mask. Gives [1, rows, heads, dim].
 Attend = Callable[..., Tensor]
+Plans = dict[tuple[int, ...], Any]
 _WIDEST_PREFILL_HEAD = 256  # Triton's tiles for a prompt do not fit a card's shared memory with a wider one
 _NAME = "adapter_hub"  # no mask is registered under it, so the model builds none
 _attend: ContextVar[Attend] = ContextVar("attend")
@@ -128,8 +129,8 @@ class PagedAttention:
         }
         self._kinds = {_kind_of(layer): (layer, kernel) for layer, kernel, _ in self._layers.values()}
 
-    def plan(self, batch: Batch, upload: Upload | None = None) -> Attend:
-        """One step's attention function. `upload` is given when the step runs as a CUDA graph."""
+    def plan(self, batch: Batch, upload: Upload | None = None) -> Plans:
+        """One step's metadata for each kind of layer. `upload` is given when the step runs as a CUDA graph."""
         sizes = self.caches.sizes
         plans = {}
         for kind, (layer, kernel) in self._kinds.items():
@@ -137,14 +138,13 @@ class PagedAttention:
             if layer.is_causal and not own.is_causal:
                 own = own.causal()
             plans[kind] = cast(KernelAttention, kernel).plan(own, upload) if upload else kernel.plan(own)
+        return plans
 
-        def attend(module: nn.Module, q: Tensor, k: Tensor, v: Tensor, *_: Any, **__: Any) -> Tensor:
-            layer, kernel, number = self._layers[module]
-            cache = self.caches.tensors[number]
-            plan = plans[_kind_of(layer)]
-            return kernel(cache, plan, q, k, v) if layer.owner is module else kernel(cache, plan, q)
-
-        return attend
+    def attend(self, plans: Plans, module: nn.Module, q: Tensor, k: Tensor, v: Tensor, *_: Any, **__: Any) -> Tensor:
+        layer, kernel, number = self._layers[module]
+        cache = self.caches.tensors[number]
+        plan = plans[_kind_of(layer)]
+        return kernel(cache, plan, q, k, v) if layer.owner is module else kernel(cache, plan, q)
 
 
 def _kind_of(layer: AttentionLayer) -> tuple[int, ...]:

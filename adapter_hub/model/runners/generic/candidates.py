@@ -4,7 +4,7 @@ import dataclasses
 import logging
 from collections.abc import Iterator
 from functools import cache, partial
-from typing import Any
+from typing import Any, cast
 
 import torch
 from msgspec.structs import replace
@@ -14,6 +14,8 @@ from adapter_hub.cache import cache_for
 from adapter_hub.core.adapters import BaseInfo
 from adapter_hub.core.steps import Capacity
 from adapter_hub.model.kernels.native.base import NativeBase, why_not_packable
+from adapter_hub.model.kernels.native.layer_kinds import load_layer_kinds
+from adapter_hub.model.kernels.native.recording import NotRecordable
 from adapter_hub.model.kernels.triton.support import TRITON
 from adapter_hub.model.lora.experts import RoutedLoras
 from adapter_hub.model.quant.formats import is_plain_linear, repack_for_triton, weight_of
@@ -22,8 +24,9 @@ from adapter_hub.model.runners import graphs
 from adapter_hub.model.runners.candidates import Candidate, with_overlap
 from adapter_hub.model.runners.generic.decoder import GenericDecoder, finish_logits
 from adapter_hub.model.runners.generic.fusing import Forwards
-from adapter_hub.model.runners.generic.kernels import LayerKinds, native_kinds, native_storage, torch_kinds
+from adapter_hub.model.runners.generic.kernels import LayerKinds, heads_fit, native_kinds, native_storage, torch_kinds
 from adapter_hub.model.runners.generic.projections import NativeProjections, Projections, TorchProjections
+from adapter_hub.model.runners.generic.recorded import RECORDED_ROWS, RecordedDecoder
 from adapter_hub.model.runners.generic.sizing import plan_caches
 from adapter_hub.model.runners.generic.survey import survey
 from adapter_hub.model.runners.packed import PackedRunner
@@ -50,7 +53,7 @@ class GenericCandidates:
         self._plan = cache(partial(plan_caches, self._survey, settings, info))  # by the KV cache's item size
 
     def __iter__(self) -> Iterator[Candidate]:
-        step_rows = () if self._survey.mixers else (1,)  # with a recurrent state, only graphs are checked by size
+        step_rows = () if self._survey.mixers else (1,)  # with a recurrent state, only replays are checked by size
         if self._kernel == TRITON:
             repack_for_triton(self._survey.decoder)  # it takes memory, so before the KV cache is sized
             more_rows = (16,) if self._info.device == "cpu" else (16, 32, 64, 256)
@@ -71,7 +74,11 @@ class GenericCandidates:
             else:
                 storage = native_storage(self._survey, self._settings.dtype == "auto")
                 build = partial(self._native, self._kernel, storage, self._plan(storage.itemsize))
-                yield Candidate(f"generic on the {self._kernel} kernel", build, step_rows, self._drop_repacked)
+                name = f"generic on the {self._kernel} kernel"
+                if heads_fit(self._survey):  # or attention is torch's, which a recording cannot follow
+                    recorded = partial(build, records=True)
+                    yield Candidate(f"{name} with recorded steps", recorded, RECORDED_ROWS[::-1], self._drop_repacked)
+                yield Candidate(name, build, step_rows, self._drop_repacked)
         yield Candidate("generic on torch", partial(self._torch, self._plan(self._embedding.dtype.itemsize)), step_rows)
 
     @property
@@ -117,7 +124,7 @@ class GenericCandidates:
             runner.capture_graphs(graph_sizes, sampling)
         return runner
 
-    def _native(self, instructions: str, storage: torch.dtype, plan: Plan) -> PackedRunner:
+    def _native(self, instructions: str, storage: torch.dtype, plan: Plan, records: bool = False) -> PackedRunner:
         weights = [weight_of(module) for module in self._modules]
         compact = self._settings.dtype == "auto"
         base = NativeBase(instructions, compact, weights, weight_of(self._head), self._info.tied, self._embedding)
@@ -125,7 +132,29 @@ class GenericCandidates:
         rounding = ", float16 adapters" * compact + " and KV" * (storage == torch.float16) + base.rounding
         projections = NativeProjections(self._modules, base)
         kinds = native_kinds(self._survey, instructions, storage, projections)
-        return self._runner(f"{instructions} kernel", projections, kinds, plan, rounding)
+        runner = self._runner(f"{instructions} kernel", projections, kinds, plan, rounding, kind=RecordedDecoder)
+        if records:
+            try:
+                cast(RecordedDecoder, runner.decoder).record(load_layer_kinds(instructions), self._dynamic(kinds))
+            except NotRecordable as reason:
+                log.warning("Serving without recorded steps, which decode faster: %s.", reason)
+            else:
+                runner.info = replace(runner.info, runner=f"generic ({instructions} kernel, recorded steps)")
+        return runner
+
+    def _dynamic(self, kinds: LayerKinds) -> list[nn.Module]:
+        """The modules whose code may depend on a step's values, on its sequences or on its adapters."""
+        paths = [parameter.path.rpartition(".")[0] for parameter in self._info.parameters.values()]
+        routed = [self._model.get_submodule(path) for path in paths]
+        mixers = [module for module in self._survey.mixers if module not in kinds.mixers]
+        # A second table may be in GGUF's blocks, and some kinds of RoPE compare the positions with a limit.
+        tables = [
+            module
+            for module in self._survey.decoder.modules()
+            if isinstance(module, nn.Embedding) or type(module).__name__.endswith("RotaryEmbedding")
+            if module is not self._model.get_input_embeddings()
+        ]
+        return [*self._experts, *routed, *mixers, *tables]
 
     def _drop_repacked(self) -> None:
         """Frees the model's own 4-bit weights, of which the kernel now has a packed copy."""
@@ -141,6 +170,7 @@ class GenericCandidates:
         plan: Plan,
         rounding: str = "",
         sample: Sample = sample,
+        kind: type[GenericDecoder] = GenericDecoder,
     ) -> PackedRunner:
         capacity, context = plan
         least = check_blocks(self._info)
@@ -150,7 +180,7 @@ class GenericCandidates:
             window_blocks=max(capacity.window_blocks, least),
             states=max(capacity.states, _CHECKED_SEQUENCES),
         )
-        decoder = GenericDecoder(self._survey, projections, RoutedLoras(self._model, self._info), kinds, sizes)
+        decoder = kind(self._survey, projections, RoutedLoras(self._model, self._info), kinds, sizes)
         precision = self._info.precision + rounding
         info = replace(self._info, runner=f"generic ({name})", context=context, precision=precision)
         capacity = with_overlap(capacity, info, self._kernel)

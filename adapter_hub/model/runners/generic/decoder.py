@@ -16,7 +16,7 @@ from adapter_hub.model.kernels.interface import PADDED_RANK, Upload
 from adapter_hub.model.lora.experts import RoutedLoras
 from adapter_hub.model.lora.patches import embedding_scale, with_forwards
 from adapter_hub.model.lora.weights import Lora
-from adapter_hub.model.runners.generic.attention import Attend, PagedAttention, attending_with
+from adapter_hub.model.runners.generic.attention import PagedAttention, Plans, attending_with
 from adapter_hub.model.runners.generic.fusing import Forwards
 from adapter_hub.model.runners.generic.kernels import FlatMixer, LayerKinds
 from adapter_hub.model.runners.generic.projections import Projections
@@ -62,10 +62,10 @@ class StandIns:
 
 
 @dataclass
-class _StepPlan:
+class StepPlan:
     arguments: dict[str, Any]  # the model's
     forwards: Forwards  # what stands in for some modules in this step alone
-    attend: Attend
+    attention: Plans
     adapted_rows: Any
     states: StateStep | None = None
     groups: list[tuple[StateGroup, Any]] = field(default_factory=list)  # each with its own `adapted_rows`
@@ -91,11 +91,12 @@ class GenericDecoder:
         forwards |= {module: partial(self._adapted, call) for module, call in kinds.adapted.items()}
         forwards |= {module: partial(self._mix_in_groups, module, module.forward) for module in survey.mixers}
         forwards |= {module: partial(self._mix_flat, module, mixer) for module, mixer in kinds.mixers.items()}
-        self._stand_ins = StandIns(self.model, forwards | kinds.forwards)
+        self._forwards = forwards | kinds.forwards
+        self._stand_ins = StandIns(self.model, self._forwards)
         self._graph_forwards = kinds.graph_forwards
         self._not_replayed: set[str | None] = set()  # adapters
         # The model's code passes neither of these down to its modules, so they are kept here during a step.
-        self._step: _StepPlan | None = None
+        self._step: StepPlan | None = None
         self._adapted_rows: Any = None
 
     def stage(self, loras: dict[str, Lora]) -> Any:
@@ -131,14 +132,18 @@ class GenericDecoder:
 
     @torch.inference_mode()  # most of a short step is torch's cost for each call, which this lowers
     def forward(self, x: Tensor, batch: Batch) -> Tensor:
+        x, plan = self._prepare(x, batch)
+        return self._call_model(x, plan, self._stand_ins)
+
+    def _prepare(self, x: Tensor, batch: Batch) -> tuple[Tensor, StepPlan]:
+        """The embeddings as the model's own module would give them, and the plan of a step that is not padded."""
         x = x[None] * self._scale
         arguments = {"input_ids": batch.input_ids[None], "position_ids": upload(batch.positions, self._device)[None]}
         if any(chunk.image_rows for chunk in batch.chunks):
             show_images(batch, x, arguments)
         forwards = self._routed.forwards(batch.spans)
         adapted_rows = self._projections.plan(batch.spans)
-        plan = _StepPlan(arguments, forwards, self._attention.plan(batch), adapted_rows, self._states.begin(batch))
-        return self._call_model(x, plan)
+        return x, StepPlan(arguments, forwards, self._attention.plan(batch), adapted_rows, self._states.begin(batch))
 
     def can_replay(self, batch: Batch) -> bool:
         return (
@@ -147,30 +152,35 @@ class GenericDecoder:
             and not any(chunk.image_rows for chunk in batch.chunks)
         )
 
-    def plan(self, batch: Batch, upload: Upload) -> _StepPlan:
+    def plan(self, batch: Batch, upload: Upload) -> StepPlan:
         """The plan of a padded step, for a CUDA graph."""
         positions = upload(pad(batch.positions, batch.padded))
         arguments = {"input_ids": batch.input_ids[None], "position_ids": positions[None]}
         projections: Any = self._projections  # only Triton's can be padded
         adapted_rows = projections.plan(batch.spans, upload, batch.padded)
-        plan = _StepPlan(arguments, self._graph_forwards, self._attention.plan(batch, upload), adapted_rows)
+        plan = StepPlan(arguments, self._graph_forwards, self._attention.plan(batch, upload), adapted_rows)
         if self._states.of:
             plan.groups.append((self._states.padded_group(batch, upload), adapted_rows))
         return plan
 
-    def run(self, x: Tensor, plan: _StepPlan) -> Tensor:
-        return self._call_model(x[None] * self._scale, plan)
+    def run(self, x: Tensor, plan: StepPlan) -> Tensor:
+        return self._call_model(x[None] * self._scale, plan, self._stand_ins)
 
-    def _call_model(self, x: Tensor, plan: _StepPlan) -> Tensor:
+    def _call_model(self, x: Tensor, plan: StepPlan, stand_ins: StandIns) -> Tensor:
         """Runs the model's own forward.  x: [1, rows, hidden], as its own embedding would give it."""
+        with (
+            self._in_step(plan),
+            stand_ins.in_place(),
+            with_forwards({self._embedding: lambda _: x} | plan.forwards),
+            attending_with(partial(self._attention.attend, plan.attention), self.model.config),
+        ):
+            return self.model(**plan.arguments, use_cache=False).last_hidden_state[0]
+
+    @contextmanager
+    def _in_step(self, plan: StepPlan) -> Iterator[None]:
         self._step, self._adapted_rows = plan, plan.adapted_rows
         try:
-            with (
-                self._stand_ins.in_place(),
-                with_forwards({self._embedding: lambda _: x} | plan.forwards),
-                attending_with(plan.attend, self.model.config),
-            ):
-                return self.model(**plan.arguments, use_cache=False).last_hidden_state[0]
+            yield
         finally:
             self._step = self._adapted_rows = None  # they hold adapters, and their jobs' leases
 

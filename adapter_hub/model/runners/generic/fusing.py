@@ -30,7 +30,7 @@ def _agree(ours: Callable[[], Any], own: Callable[[], Any]) -> bool:
     return False
 
 
-def fused_norms(decoder: nn.Module, build: Callable[[Tensor, float], Callable[[Tensor], Tensor]]) -> Forwards:
+def fused_norms(decoder: nn.Module, build: Callable[[Tensor | None, float], Callable[[Tensor], Tensor]]) -> Forwards:
     """Fused forwards for the model's RMSNorms. `build` takes the gain and epsilon.
 
     The gain is measured, since in some families it is the weight, and in others the weight plus one.
@@ -39,12 +39,15 @@ def fused_norms(decoder: nn.Module, build: Callable[[Tensor, float], Callable[[T
     def fused(module: Any) -> Callable[[Tensor], Tensor] | None:
         weight = getattr(module, "weight", None)
         epsilon = getattr(module, "variance_epsilon", None) or getattr(module, "eps", None)
-        if not epsilon or weight is None or weight.ndim != 1 or len(weight) % WIDTH:
+        shape = (2 * WIDTH,) if weight is None else weight.shape
+        if not epsilon or len(shape) != 1 or shape[0] % WIDTH:
             return None
-        x = _sample(1, 2, len(weight)) * torch.tensor([[1], [1e-3]])  # the small row shows where epsilon is added
-        with suppress(TypeError):  # it takes more than x
-            norm = build(module(torch.full_like(x, 1024))[0, 0].detach(), epsilon)
-            return norm if _agree(lambda: norm(x), lambda: module(x)) else None
+        x = _sample(1, 2, *shape) * torch.tensor([[1], [1e-3]])  # the small row shows where epsilon is added
+        with suppress(TypeError, RuntimeError):  # it takes more than x, or another width
+            gain = None if weight is None else module(torch.full_like(x, 1024))[0, 0].detach()
+            norm, own = build(gain, epsilon), module.forward
+            if _agree(lambda: norm(x), lambda: own(x)):  # one without a weight does not say how wide its input is
+                return lambda x: own(x) if x.shape[-1] % WIDTH else norm(x)
         return None
 
     norms = [module for module in decoder.modules() if type(module).__name__.endswith("RMSNorm")]

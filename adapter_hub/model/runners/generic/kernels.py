@@ -44,10 +44,10 @@ def torch_kinds(like: Tensor) -> LayerKinds:
 
 
 def native_storage(survey: Survey, compact: bool) -> torch.dtype:
-    return torch.float16 if compact and _heads_fit(survey) else torch.float32
+    return torch.float16 if compact and heads_fit(survey) else torch.float32
 
 
-def _heads_fit(survey: Survey) -> bool:
+def heads_fit(survey: Survey) -> bool:
     return all(layer.dim % WIDTH == 0 for layer in survey.attention.values())
 
 
@@ -55,7 +55,7 @@ def native_kinds(survey: Survey, instructions: str, storage: torch.dtype, projec
     library = load_layer_kinds(instructions)
 
     def attention(layer: AttentionLayer) -> LayerAttention:
-        if not _heads_fit(survey):
+        if not heads_fit(survey):
             return KernelAttention(layer, torch.device("cpu"))
         return NativeAttention(library, layer.heads, layer.kv_heads, layer.dim, layer.options, storage)
 

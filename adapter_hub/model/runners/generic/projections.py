@@ -4,7 +4,6 @@ import ctypes
 from array import array
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from functools import partial
-from math import prod
 from typing import Any, Protocol
 
 import torch
@@ -14,6 +13,7 @@ from adapter_hub.model.batch import Span
 from adapter_hub.model.kernels.native import kernel as native
 from adapter_hub.model.kernels.native.base import NativeAdapter, NativeBase
 from adapter_hub.model.kernels.native.packing import share_input
+from adapter_hub.model.kernels.native.recording import Kernel
 from adapter_hub.model.kernels.reference.layers import add_lora
 from adapter_hub.model.lora.patches import projection_weight
 from adapter_hub.model.lora.placed import PlacedAdapter, StagedAdapter
@@ -84,7 +84,8 @@ class NativeProjections:
 
     def __init__(self, modules: Sequence[Any], base: NativeBase) -> None:
         self._base = base
-        self.storage, self.evict, self.plan = base.storage, base.evict, base.plan
+        self.storage, self.evict = base.storage, base.evict
+        self._project, self._gated_mlp = Kernel(base.kernel, "hub_project"), Kernel(base.kernel, "hub_gated_mlp")
         self.head, self.head_weight = base.head, base.head_weight
         self._packed = [native.Layer() for _ in modules]  # each holds one projection, as its first
         for packed, module in zip(self._packed, modules, strict=True):
@@ -97,9 +98,15 @@ class NativeProjections:
     def install(self, digest: str, staged: NativeAdapter) -> int:
         return self._base.install(digest, staged, lambda number: self._packed[number].weights[0])
 
+    def plan(self, spans: Iterable[Span]) -> "array[int]":
+        """The kernel's `AdaptedRows`."""
+        spans = list(spans)
+        adapted = sum(span.digest is not None for span in spans)
+        return array("q", (spans[-1].rows.stop, adapted)) + self._base.plan(spans)
+
     def project(self, number: int, x: Tensor, plan: "array[int]") -> Tensor:
         """x: [..., in]"""
-        return self._call(self._base.kernel.hub_project, self._packed[number], number, self._outputs[number], x, plan)
+        return self._call(self._project, self._packed[number], number, self._outputs[number], x, plan)
 
     def gated_mlp(self, gate: int) -> Callable[[Tensor, "array[int]"], Tensor]:
         """down(silu(gate(x)) * up(x)) in one call, for three modules that are numbered in that order."""
@@ -107,16 +114,11 @@ class NativeProjections:
         parts = self._packed[gate : gate + 3]
         layer.weights[-3:], layer.biases[-3:] = [one.weights[0] for one in parts], [one.biases[0] for one in parts]
         share_input(layer.weights[-3:-1])
-        return partial(self._call, self._base.kernel.hub_gated_mlp, layer, gate, self._outputs[gate + 2])
+        return partial(self._call, self._gated_mlp, layer, gate, self._outputs[gate + 2])
 
     @staticmethod
-    def _call(kernel: Any, layer: native.Layer, number: int, outputs: int, x: Tensor, plan: "array[int]") -> Tensor:
+    def _call(kernel: Kernel, layer: native.Layer, number: int, outputs: int, x: Tensor, plan: "array[int]") -> Tensor:
         x = (x if x.dtype is torch.float32 else x.float()).contiguous()
-        *leading, _ = x.shape
-        y = x.new_empty((*leading, outputs))
-        spans, length = plan.buffer_info()
-        rows = prod(leading)
-        threads = torch.get_num_threads()
-        if not kernel(ctypes.addressof(layer), number, x.data_ptr(), rows, y.data_ptr(), spans, length // 4, threads):
-            raise MemoryError
+        y = x.new_empty((*x.shape[:-1], outputs))
+        kernel(ctypes.addressof(layer), number, plan.buffer_info()[0], x, y)
         return y
