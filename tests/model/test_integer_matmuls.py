@@ -99,7 +99,9 @@ def test_the_largest_sums_do_not_overflow_and_an_outlier_does_not_drown_the_rest
     x = torch.stack([signs, -signs, signs * (torch.arange(INPUTS) % 8 == 0), signs * 1e-3]) * size
     x[3, 5] = size
     packed, weight = packed_as(kernel, kind, signs.repeat(OUTPUTS, 1))
-    assert relative_error(matmul(kernel, packed, x), x, weight) < 1e-3
+    few = matmul(kernel, packed, x)
+    assert relative_error(few, x, weight) < 1e-3
+    assert matmul(kernel, packed, x.repeat(2, 1)).equal(few.repeat(2, 1))  # many rows may add inputs to weights
 
 
 @pytest.mark.parametrize("kind", KINDS)

@@ -161,6 +161,8 @@ def test_no_request_can_tell_whether_the_head_took_a_shortlist(base, adapters):
     ("capability", "flags", "wanted", "tried"),
     [
         ("AVX512", "avx512_vnni avx_vnni", "auto", ["avx512-vnni", "avx512", "avx2"]),
+        ("AVX512", "avx512_vnni sse4a", "auto", ["avx512-zen", "avx512", "avx2"]),
+        ("AVX2", "sse4a", "auto", ["avx2"]),
         ("AVX512", "avx512_vnni", "avx2", ["avx2"]),
         ("AVX512", "", "auto", ["avx512", "avx2"]),
         ("AVX2", "avx_vnni", "auto", ["avx2-vnni", "avx2"]),
@@ -172,11 +174,12 @@ def test_vnni_is_used_only_where_the_cpu_has_it(monkeypatch, capability, flags, 
     assert native.fallbacks(native.instruction_set(wanted)) == tried
 
 
-@pytest.mark.parametrize("instructions", ["avx512-vnni", "avx2-vnni"])
+@pytest.mark.parametrize("instructions", ["avx512-zen", "avx2-vnni"])
 def test_the_assembly_that_emulation_replaces_builds(instructions, tmp_path):
     source = tmp_path / "sum.c"
     source.write_text(
         f'#include "{building.FOLDER}/vector.h"\n'
-        "ivec sum(ivec a, ivec b) { return add_pair_products(add_byte_products(a, a, b), a, b, 8); }"
+        "ivec sum(ivec a, ivec b) { return add_pair_products(add_byte_products(a, a, b), a, b, 8); }\n"
+        "#ifdef WINOGRAD\nivec other(ivec a, ivec b) { return add_products_of_sums(a, a, b, b, a); }\n#endif"
     )
     assert native.build_library(source, instructions).sum

@@ -22,6 +22,7 @@ typedef simde__m256i Wide;
 #define vpmaddubsw WIDE(maddubs_epi16)
 #define vpdpwssd WIDE(dpwssd_epi32)
 #define ACCUMULATE(multiply, add, total, a, b) total = (ivec)add((Wide)total, multiply((Wide)a, (Wide)b))
+#define ADD_PAIRS(sum, a, b) sum = (ivec)vpaddw((Wide)a, (Wide)b)
 #define ACCUMULATE_VNNI(fused, total, a, b) total = (ivec)fused((Wide)total, (Wide)a, (Wide)b)
 
 #undef _mm512_setr_epi32
@@ -48,5 +49,6 @@ typedef simde__m256i Wide;
 #define _mm512_cvtps_ph(v, mode) (__m256i) EACH_LANE(__v16hu, _cvtss_sh((v)[lane], mode))
 #define _mm512_cvtps_epi32(v) EACH_LANE(__v16si, _mm_cvtss_si32(_mm_set_ss((v)[lane])))
 #define _mm512_i32gather_ps(places, base, size) EACH_LANE(__m512, (base)[((__v16si)(places))[lane]])
+#define _mm512_reduce_add_epi32(v) ({ __v16si all = (__v16si)(v); unsigned x = 0; for (int n = 0; n < 16; n++) x += all[n]; x; })
 #define _mm512_reduce_add_ps(v) FOLD(x + all[n], v)
 #define _mm512_reduce_max_ps(v) FOLD(x > all[n] ? x : all[n], v)

@@ -14,13 +14,14 @@ from adapter_hub.model.kernels.native.kernel import KernelUnavailable, instructi
 from tests.support.arm import MACHINES, arm_machine
 
 # With few rows a VNNI kernel takes the plain instructions, so this covers AVX-512 without VNNI too.
-X86_SETS = ["avx2", "avx2-vnni", "avx512-vnni"]
+X86_SETS = ["avx2", "avx2-vnni", "avx512-vnni", "avx512-zen"]
 INSTRUCTION_SETS = [*X86_SETS, *MACHINES]
 
 
 def _runs_here(instructions):
     try:
-        return instructions == "avx2" or instruction_set(instructions.partition("-")[0]) == instructions
+        fastest = instruction_set(instructions.partition("-")[0])
+        return instructions in ("avx2", fastest) or {instructions, fastest} == {"avx512-vnni", "avx512-zen"}
     except KernelUnavailable:
         return False
 
@@ -36,7 +37,7 @@ def kernel_for(instructions):
         pytest.skip(f"emulating {instructions} needs libsimde-dev")
     flags = [*building.FLAGS, *building.EXTRA_FLAGS["avx2"], *building.thread_flags()]
     flags += ["-Og", "-Wno-psabi", "-include", str(Path(__file__).with_suffix(".h"))]
-    flags += ["-DEMULATE_AVX512"] * instructions.startswith("avx512")
+    flags += ["-DEMULATE_AVX512"] * instructions.startswith("avx512") + ["-DWINOGRAD"] * instructions.endswith("zen")
     with tempfile.TemporaryDirectory() as scratch:
         library = Path(scratch, "emulated.so")
         subprocess.run(["cc", *flags, building.FOLDER / "decoder.c", "-o", library, "-lm"], check=True)

@@ -96,10 +96,12 @@ static void attend(Worker *worker, const Step *s, long layer, float *scratch) {
         long kv_head = task % m->kv_heads, last = (tile->position + tile->count - 1) / BLOCK;
         for (long block = 0; block < last + 2 * PANEL / BLOCK; block++)
             blocks[block] = keys_at(s, tile, least(block, last), layer, kv_head);
+        for (long block = 0; block < least(last + 1, PANEL / BLOCK); block++) /* score_tile fetches the others */
+            fetch_early(blocks[block], bytes_of(m->kv_format, 2 * BLOCK, size));
         for (long first = 0, rows; first < tile->count * group; first += rows) {
             long visible[TILE_ROWS], places[TILE_ROWS];
             float totals[TILE_ROWS];
-            rows = tile_height(tile->count * group - first);
+            rows = tile_height(tile->count * group - first, TILE_ROWS);
             for (long r = 0; r < rows; r++) {
                 long token = (first + r) / group, head = kv_head * group + (first + r) % group;
                 visible[r] = tile->position + token + 1, places[r] = ((tile->row + token) * m->heads + head) * size;

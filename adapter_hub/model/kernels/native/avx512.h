@@ -41,3 +41,16 @@ INLINE void look_up_pairs(const Levels *levels, ivec bits, ivec *pairs) {
     UNROLL for (int k = 0; k < 4; k++)
         pairs[k] = (ivec)_mm512_permutexvar_epi16((__m512i)((hvec)bits >> 4 * k), (__m512i)levels->twice);
 }
+
+#ifdef WINOGRAD
+INLINE int32_t sum_integers(ivec v) { return _mm512_reduce_add_epi32((__m512i)v); }
+
+/* total += the dot product of the pairs a + b and c + d */
+INLINE ivec add_products_of_sums(ivec total, ivec a, ivec b, ivec c, ivec d) {
+    ivec left, right;
+    ADD_PAIRS(left, a, b);
+    ADD_PAIRS(right, c, d);
+    ACCUMULATE_VNNI(vpdpwssd, total, left, right);
+    return total;
+}
+#endif

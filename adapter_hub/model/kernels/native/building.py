@@ -16,21 +16,24 @@ from blake3 import blake3
 FOLDER = Path(__file__).parent
 FLAGS = ["-O3", "-ffp-contract=off", "-fsigned-char", "-shared", "-fPIC"]
 _AVX2 = ["-mavx2", "-mfma", "-mf16c"]
+_AVX512 = [*_AVX2, "-mavx512f", "-mavx512bw"]
 # Named instruction sets, never -march=native: a home folder can be shared between different CPUs. Fastest first.
 EXTRA_FLAGS = {
-    "avx512-vnni": [*_AVX2, "-mavx512f", "-mavx512bw", "-mavx512vnni"],
-    "avx512": [*_AVX2, "-mavx512f", "-mavx512bw"],
+    "avx512-zen": [*_AVX512, "-mavx512vnni", "-DWINOGRAD"],
+    "avx512-vnni": [*_AVX512, "-mavx512vnni"],
+    "avx512": _AVX512,
     "avx2-vnni": [*_AVX2, "-mavxvnni"],
     "avx2": _AVX2,
     "neon-dotprod": ["-march=armv8.2-a+dotprod"],
     "neon": [],
 }
 _X86_WIDTHS = {"AVX512": ("avx512", "avx2"), "AVX2": ("avx2",)}  # torch's AVX512 includes BW
-# For each width, the set that adds integer dot products, and their flag in /proc/cpuinfo.
-_DOT_PRODUCTS = {
-    "avx512": ("avx512-vnni", "avx512_vnni"),
-    "avx2": ("avx2-vnni", "avx_vnni"),
-    "neon": ("neon-dotprod", "asimddp"),
+# What a set needs besides its width, as /proc/cpuinfo names it. Only AMD's cores have SSE4a.
+_NEEDS = {
+    "avx512-zen": {"avx512_vnni", "sse4a"},
+    "avx512-vnni": {"avx512_vnni"},
+    "avx2-vnni": {"avx_vnni"},
+    "neon-dotprod": {"asimddp"},
 }
 
 
@@ -82,9 +85,12 @@ def instruction_set(wanted: str) -> str:
     if wanted != "auto" and wanted not in supported:
         raise KernelUnavailable(f"this CPU does not have {wanted}, only {' and '.join(supported)}")
     width = supported[0] if wanted == "auto" else wanted
-    extended, flag = _DOT_PRODUCTS[width]
-    # AVX-VNNI needs GCC 11.
-    return extended if flag in _cpu_flags() and _compiler_takes(EXTRA_FLAGS[extended]) else width
+    flags = _cpu_flags()
+    for extended, needs in _NEEDS.items():
+        is_here = extended.startswith(f"{width}-") and needs <= flags
+        if is_here and _compiler_takes(EXTRA_FLAGS[extended]):  # AVX-VNNI needs GCC 11
+            return extended
+    return width
 
 
 def fallbacks(instructions: str) -> list[str]:

@@ -60,6 +60,18 @@ INLINE char *panel_of(const Matrix *m, long panel) {
 
 INLINE long panels_in(const Matrix *m) { return ceil_div(m->outputs, m->width); }
 
+#define AHEAD 4608 /* bytes that weights are fetched ahead; the hardware prefetcher stops at each page's end */
+
+INLINE void fetch_early(const char *from, long bytes) {
+    for (long line = 0; line < bytes; line += 64) __builtin_prefetch(from + line);
+}
+
+/* A burst of a whole group would fill the core's queue of misses, and stall the arithmetic behind it. */
+INLINE void fetch_eighth(const int format, const char *group, int eighth) {
+    const long size = bytes_of(format, GROUP, PANEL) / 8;
+    UNROLL for (long line = 0; line < size; line += 64) __builtin_prefetch(group + AHEAD + eighth * size + line);
+}
+
 INLINE vec load_dense(int format, const char *w, long index) {
     if (format == F32) return load((const float *)w + index);
     return format == F16 ? load_f16(w + 2 * index) : load_bf16(w + 2 * index);

@@ -12,6 +12,7 @@ static void shrink(const Step *s, long strip, long layer, int kind, const float 
     if (!lora->a.outputs) return;
     long row = span->row + strip * STRIP_ROWS, rows = least(STRIP_ROWS, span->count - strip * STRIP_ROWS);
     float *out = shrunk_at(s, kind, row);
+    fetch_early(lora->a.data, AHEAD);
     memset(out, 0, rows * s->rank * sizeof(float));
     for (long panel = 0; panel < panels_in(&lora->a); panel++)
         multiply_panel(&lora->a, panel, x + row * lora->a.inputs, lora->a.inputs, rows, out + panel * lora->a.width, s->rank);

@@ -201,7 +201,7 @@ static void shortlist(Worker *worker, const void *context) {
         bound_tile(count, sketch_panel(s.sketch, inputs, panel), s.bytes + row * inputs / 4, s.terms + row, inputs, \
                    s.bounds + panel * rows + row, s.promises + panel * rows + row); \
         break;
-            switch (count = tile_height(rows - row)) { BOUND(1) BOUND(2) BOUND(3) BOUND(4) BOUND(5) BOUND(6) }
+            switch (count = tile_height(rows - row, TILE_ROWS)) { BOUND(1) BOUND(2) BOUND(3) BOUND(4) BOUND(5) BOUND(6) }
         }
     PHASE(worker, row, rows) s.floors[row] = sure_logit(s.m, s.x, s.rounded, row, s.promises, s.whole);
     PHASE(worker, panel, panels)

@@ -3,17 +3,21 @@
 #include <sched.h>
 #include <stdatomic.h>
 
+#define SHARES 64 /* at most; any further threads double up */
+
 typedef struct {
-    _Alignas(128) atomic_long claimed; /* Apple's cache lines are this long */
-    _Alignas(128) atomic_long done;
+    _Alignas(128) atomic_long done; /* Apple's cache lines are this long */
+    struct { _Alignas(128) atomic_long claimed; } shares[SHARES]; /* up to this task's number */
 } Team;
 
 typedef struct {
     Team *team;
     long threads;
-    long index;         /* of this thread, from 0 */
-    long first, end;    /* the current phase's task numbers */
-    long run, run_left; /* how many tasks this thread last claimed, and has yet to finish */
+    long index;      /* of this thread, from 0 */
+    long first, end; /* the current phase's task numbers */
+    long emptied;    /* how many of its shares this thread has seen the end of */
+    long run_left;   /* tasks that it has claimed, and has yet to finish */
+    long unreported; /* tasks that it has claimed, and has not added to `done` */
 } Worker;
 
 #define SPINS 1000 /* before a waiting thread offers its core to another */
@@ -23,13 +27,23 @@ INLINE void back_off(int spins) {
     else sched_yield();
 }
 
-/* Long runs first, which read memory in order; then ever shorter ones, so that the threads end together. */
+/* Each thread starts on its own share of a phase, which reads memory in order and touches no other thread's cache
+   line. It takes half of what is left at a time, and then helps with the next share, so that all end together. */
 static long claim(Worker *worker) {
-    long task = atomic_load(&worker->team->claimed);
-    while (task < worker->end) {
-        worker->run = worker->run_left = ceil_div(worker->end - task, 2 * worker->threads);
-        if (atomic_compare_exchange_weak(&worker->team->claimed, &task, task + worker->run))
+    const long shares = least(worker->threads, SHARES), tasks = worker->end - worker->first;
+    for (; worker->emptied < shares; worker->emptied++) {
+        long share = (worker->index + worker->emptied) % shares;
+        long start = worker->first + ceil_div(tasks * share, shares);
+        long end = worker->first + ceil_div(tasks * (share + 1), shares);
+        atomic_long *claimed = &worker->team->shares[share].claimed;
+        for (long seen = start < end ? atomic_load(claimed) : end; seen < end;) {
+            long task = seen > start ? seen : start, run = ceil_div(end - task, 2);
+            if (!atomic_compare_exchange_weak(claimed, &seen, task + run)) continue;
+            worker->run_left = run, worker->unreported += run;
             return task - worker->first;
+        }
+        if (worker->unreported) atomic_fetch_add(&worker->team->done, worker->unreported);
+        worker->unreported = 0;
     }
     return -1;
 }
@@ -37,15 +51,12 @@ static long claim(Worker *worker) {
 static long begin_phase(Worker *worker, long tasks) {
     worker->first = worker->end;
     worker->end += tasks;
+    worker->emptied = 0;
     for (int spins = 0; atomic_load(&worker->team->done) < worker->first; spins++) back_off(spins);
     return claim(worker);
 }
 
-static long next_task(Worker *worker, long task) {
-    if (--worker->run_left) return task + 1;
-    atomic_fetch_add(&worker->team->done, worker->run);
-    return claim(worker);
-}
+INLINE long next_task(Worker *worker, long task) { return --worker->run_left ? task + 1 : claim(worker); }
 
 #define PHASE(worker, task, tasks) \
     for (long task = begin_phase(worker, tasks); task >= 0; task = next_task(worker, task))

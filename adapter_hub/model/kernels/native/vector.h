@@ -48,7 +48,7 @@
 #define ROLLED _Pragma("clang loop unroll(disable)")
 #pragma clang diagnostic ignored "-Wpass-failed"
 #else
-#define UNROLL_PRAGMA "GCC unroll 16"
+#define UNROLL_PRAGMA "GCC unroll 32"
 #define ROLLED _Pragma("GCC unroll 1")
 #endif
 #ifndef UNROLL

@@ -15,6 +15,7 @@ INLINE ivec half_of(ivec pairs, const int odd) { return pairs << (odd ? 0 : 16) 
         ivec product; \
         __asm__ volatile(#multiply " %3, %2, %1; " #add " %1, %0, %0" : "+v"(total), "=v"(product) : "v"(a), "v"(b)); \
     } while (0)
+#define ADD_PAIRS(sum, a, b) __asm__ volatile("vpaddw %2, %1, %0" : "=v"(sum) : "v"(a), "v"(b))
 #ifdef __AVX512F__
 #define ACCUMULATE_VNNI(fused, total, a, b) __asm__ volatile(#fused " %2, %1, %0" : "+v"(total) : "v"(a), "v"(b))
 #else
