@@ -12,7 +12,7 @@ from adapter_hub.model.kernels.native.kernel import instruction_set
 from adapter_hub.model.kernels.native.layer_kinds import load_layer_kinds
 from adapter_hub.model.kernels.native.recording import NotRecordable, Recording
 from adapter_hub.model.runners.generic.recorded import RECORDED_ROWS
-from adapter_hub.model.runners.probes import installed, probe_job, probe_tokens, probe_weights, run_step
+from adapter_hub.model.runners.probes import decode_step, installed, probe_job, probe_tokens, probe_weights, run_step
 from adapter_hub.model.startup import open_runner
 from adapter_hub.settings import Settings
 from tests.support.engines import needs_kernel
@@ -148,3 +148,13 @@ def test_a_model_that_reads_values_is_served_by_its_own_code_and_says_so(bases, 
     with caplog.at_level(logging.WARNING):
         assert runner_of(bases("gemma3")).info.runner.endswith("kernel)")
     assert "Serving without recorded steps" in caplog.text and "FAILED" not in caplog.text
+
+
+def test_greedy_steps_take_the_shortlist_of_the_head_under_a_soft_cap(bases):
+    runner = runner_of(bases("gemma4"))
+    step = decode_step([None], 1, [5], 1)
+    with mock.patch.object(runner.decoder, "shortlist", wraps=runner.decoder.shortlist) as shortlist:
+        (short,) = run_step(runner, step)
+    with mock.patch.object(runner.decoder, "shortlist", None):
+        (whole,) = run_step(runner, step)
+    assert shortlist.called and short.tokens[0].id == whole.tokens[0].id

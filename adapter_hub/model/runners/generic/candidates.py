@@ -26,7 +26,7 @@ from adapter_hub.model.runners.generic.decoder import GenericDecoder, finish_log
 from adapter_hub.model.runners.generic.fusing import Forwards
 from adapter_hub.model.runners.generic.kernels import LayerKinds, heads_fit, native_kinds, native_storage, torch_kinds
 from adapter_hub.model.runners.generic.projections import NativeProjections, Projections, TorchProjections
-from adapter_hub.model.runners.generic.recorded import RECORDED_ROWS, RecordedDecoder
+from adapter_hub.model.runners.generic.recorded import CHECKED_ROWS, RecordedDecoder
 from adapter_hub.model.runners.generic.sizing import plan_caches
 from adapter_hub.model.runners.generic.survey import survey
 from adapter_hub.model.runners.packed import PackedRunner
@@ -77,7 +77,7 @@ class GenericCandidates:
                 name = f"generic on the {self._kernel} kernel"
                 if heads_fit(self._survey):  # or attention is torch's, which a recording cannot follow
                     recorded = partial(build, records=True)
-                    yield Candidate(f"{name} with recorded steps", recorded, RECORDED_ROWS[::-1], self._drop_repacked)
+                    yield Candidate(f"{name} with recorded steps", recorded, CHECKED_ROWS, self._drop_repacked)
                 yield Candidate(name, build, step_rows, self._drop_repacked)
         yield Candidate("generic on torch", partial(self._torch, self._plan(self._embedding.dtype.itemsize)), step_rows)
 

@@ -86,7 +86,7 @@ class NativeProjections:
         self._base = base
         self.storage, self.evict = base.storage, base.evict
         self._project, self._gated_mlp = Kernel(base.kernel, "hub_project"), Kernel(base.kernel, "hub_gated_mlp")
-        self.head, self.head_weight = base.head, base.head_weight
+        self.head, self.head_weight, self.shortlist = base.head, base.head_weight, base.shortlist
         self._packed = [native.Layer() for _ in modules]  # each holds one projection, as its first
         for packed, module in zip(self._packed, modules, strict=True):
             packed.weights[0], packed.biases[0] = base.matrix(weight_of(module)), base.packer.vector(module.bias)

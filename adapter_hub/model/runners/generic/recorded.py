@@ -18,6 +18,7 @@ from adapter_hub.model.runners.generic.decoder import GenericDecoder, StandIns, 
 from adapter_hub.model.runners.probes import probe_chunk
 
 RECORDED_ROWS = (1, 4, 16, 64)  # a step takes the smallest that it fits in
+CHECKED_ROWS = (63, 15, 3, 1)  # one of each, with padding, and the shortest when it has a past to read
 
 
 class _RecordedStep(NamedTuple):
