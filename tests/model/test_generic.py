@@ -42,7 +42,7 @@ def adapters_of(base, folder):
     ]
 
 
-@pytest.mark.parametrize("architecture", [*ATTENTION_ONLY, *STATEFUL])
+@pytest.mark.parametrize("architecture", [*ATTENTION_ONLY, "gemma3n", *STATEFUL])
 @mock.patch("transformers.integrations.bitnet.ActQuant.apply", torch.clone)  # see the next test
 @torch.compiler.set_stance("force_eager")  # BitNet's layers would each be compiled
 def test_a_mixed_batch_equals_peft_past_the_window_and_again_from_the_cache(bases, tmp_path, caplog, architecture):

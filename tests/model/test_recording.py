@@ -108,7 +108,7 @@ def logprobs_in_steps(runner, digests, sizes):
     return torch.tensor(seen)
 
 
-@pytest.mark.parametrize("architecture", ["qwen3_5_moe", "gemma4", "gpt_oss", "lfm2"])
+@pytest.mark.parametrize("architecture", ["qwen3_5_moe", "gemma3n", "gemma4", "gpt_oss", "lfm2"])
 def test_replays_need_no_model_code_and_equal_it_with_new_adapters_and_after_sleep(bases, architecture):
     runner = runner_of(bases(architecture), dtype="float32")
     assert runner.info.runner.endswith("recorded steps)")

@@ -109,6 +109,12 @@ ARCHITECTURES = {
     },
     "bitnet": {"model_type": "bitnet"},
 }
+ARCHITECTURES["gemma3n"] = {
+    **{name: value for name, value in ARCHITECTURES["gemma4"].items() if name != "global_head_dim"},
+    "model_type": "gemma3n_text",
+    "activation_sparsity_pattern": [0.95, 0.0, 0.0, 0.0],
+    "initializer_range": 0.05,
+}
 ARCHITECTURES["gemma4_moe"] = ARCHITECTURES["gemma4"] | {
     "enable_moe_block": True,
     "num_experts": 4,

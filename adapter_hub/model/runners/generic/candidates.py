@@ -25,7 +25,12 @@ from adapter_hub.model.runners.candidates import Candidate, with_overlap
 from adapter_hub.model.runners.generic.decoder import GenericDecoder, finish_logits
 from adapter_hub.model.runners.generic.fusing import Forwards
 from adapter_hub.model.runners.generic.kernels import LayerKinds, heads_fit, native_kinds, native_storage, torch_kinds
-from adapter_hub.model.runners.generic.projections import NativeProjections, Projections, TorchProjections
+from adapter_hub.model.runners.generic.projections import (
+    NativeProjections,
+    Projections,
+    TorchProjections,
+    native_weight,
+)
 from adapter_hub.model.runners.generic.recorded import CHECKED_ROWS, RecordedDecoder
 from adapter_hub.model.runners.generic.sizing import plan_caches
 from adapter_hub.model.runners.generic.survey import survey
@@ -94,7 +99,7 @@ class GenericCandidates:
         kinds = {type(module).__name__ for module in self._modules if not is_plain_linear(module)}
         if kinds:
             return f"the model's projections are {', '.join(sorted(kinds))}"
-        return why_not_packable([weight_of(module) for module in (*self._modules, self._head)])
+        return why_not_packable([*map(native_weight, self._modules), weight_of(self._head)])
 
     def _torch(self, plan: Plan) -> PackedRunner:
         projections = TorchProjections(self._modules, self._head, self._embedding)
@@ -125,7 +130,7 @@ class GenericCandidates:
         return runner
 
     def _native(self, instructions: str, storage: torch.dtype, plan: Plan, records: bool = False) -> PackedRunner:
-        weights = [weight_of(module) for module in self._modules]
+        weights = [native_weight(module) for module in self._modules]
         compact = self._settings.dtype == "auto"
         base = NativeBase(instructions, compact, weights, weight_of(self._head), self._info.tied, self._embedding)
         self._native_base = base

@@ -3,6 +3,7 @@
 import ctypes
 from array import array
 from collections.abc import Callable, Iterable, Mapping, Sequence
+from dataclasses import replace
 from functools import partial
 from typing import Any, Protocol
 
@@ -12,12 +13,15 @@ from torch import Tensor, nn
 from adapter_hub.model.batch import Span
 from adapter_hub.model.kernels.native import kernel as native
 from adapter_hub.model.kernels.native.base import NativeAdapter, NativeBase
+from adapter_hub.model.kernels.native.layer_kinds import WIDTH
 from adapter_hub.model.kernels.native.packing import share_input
 from adapter_hub.model.kernels.native.recording import Kernel
 from adapter_hub.model.kernels.reference.layers import add_lora
 from adapter_hub.model.lora.patches import projection_weight
 from adapter_hub.model.lora.placed import PlacedAdapter, StagedAdapter
 from adapter_hub.model.lora.weights import Lora
+from adapter_hub.model.quant.base import Weight
+from adapter_hub.model.quant.dense import DenseWeight
 from adapter_hub.model.quant.formats import is_plain_linear, weight_of
 
 
@@ -79,6 +83,17 @@ class TorchProjections:
         return y if bias is None else y + bias
 
 
+def _widened(x: Tensor) -> Tensor:
+    """With zeros up to the kernel's least width, if it is narrower, as the inputs of Gemma 3n's AltUp are."""
+    return x if x.shape[-1] >= WIDTH else nn.functional.pad(x, (0, WIDTH - x.shape[-1]))
+
+
+def native_weight(module: nn.Module) -> Weight:
+    """The projection's weight as the CPU kernel takes it."""
+    weight = weight_of(module)
+    return weight if weight.shape[1] >= WIDTH else DenseWeight(_widened(weight.dequantize()))
+
+
 class NativeProjections:
     """For plain modules that the kernel can pack."""
 
@@ -89,10 +104,11 @@ class NativeProjections:
         self.head, self.head_weight, self.shortlist = base.head, base.head_weight, base.shortlist
         self._packed = [native.Layer() for _ in modules]  # each holds one projection, as its first
         for packed, module in zip(self._packed, modules, strict=True):
-            packed.weights[0], packed.biases[0] = base.matrix(weight_of(module)), base.packer.vector(module.bias)
+            packed.weights[0], packed.biases[0] = base.matrix(native_weight(module)), base.packer.vector(module.bias)
         self._outputs = [module.out_features for module in modules]
 
     def stage(self, loras: Mapping[int, Lora]) -> NativeAdapter:
+        loras = {number: replace(lora, a=_widened(lora.a)) for number, lora in loras.items()}
         return self._base.stage(loras, len(self._packed))
 
     def install(self, digest: str, staged: NativeAdapter) -> int:
@@ -118,7 +134,7 @@ class NativeProjections:
 
     @staticmethod
     def _call(kernel: Kernel, layer: native.Layer, number: int, outputs: int, x: Tensor, plan: "array[int]") -> Tensor:
-        x = (x if x.dtype is torch.float32 else x.float()).contiguous()
+        x = _widened(x if x.dtype is torch.float32 else x.float()).contiguous()
         y = x.new_empty((*x.shape[:-1], outputs))
         kernel(ctypes.addressof(layer), number, plan.buffer_info()[0], x, y)
         return y

@@ -18,7 +18,7 @@ from adapter_hub.model.runners.generic.decoder import GenericDecoder, StandIns, 
 from adapter_hub.model.runners.probes import probe_chunk
 
 RECORDED_ROWS = (1, 4, 16, 64)  # a step takes the smallest that it fits in
-CHECKED_ROWS = (63, 15, 3, 1)  # one of each, with padding, and the shortest when it has a past to read
+CHECKED_ROWS = (63, 15, 1)  # with the self-check's usual three rows, a step of each size, padded where it can be
 
 
 class _RecordedStep(NamedTuple):
@@ -36,6 +36,8 @@ class RecordedDecoder(GenericDecoder):
 
         It writes to the KV cache, so it comes before any request. Raises `NotRecordable`.
         """
+        # Gemma 3n's MLP makes a distribution, which would read its constant arguments to validate them.
+        torch.distributions.Distribution.set_default_validate_args(False)
         own = {module: self._forwards.get(module, module.forward) for module in dynamic}
         inside = {part for module in own for part in module.modules()} & self._forwards.keys()
         self._dynamic_stand_ins = StandIns(nn.ModuleList(own), {part: self._forwards[part] for part in inside})
