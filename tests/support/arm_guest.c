@@ -38,15 +38,14 @@ static void fail(const char *what, const void *detail) {
 }
 
 static void fetch_page(int number, siginfo_t *fault, void *context) {
-    static _Thread_local void *last_found; /* a page that another thread had just fetched */
+    static _Thread_local int found; /* faults in a row on a page that was there: another thread may have fetched it */
     void *address = (void *)((uintptr_t)fault->si_addr / PAGE * PAGE);
     unsigned char resident;
     while (atomic_flag_test_and_set(&fetching)) {}
     if (!mincore(address, PAGE, &resident)) {
-        if (last_found == address) fail("%p is protected, as the end of a stack is\n", fault->si_addr);
-        last_found = address;
+        if (++found > MOST_PAGES) fail("%p is protected\n", fault->si_addr);
     } else {
-        last_found = NULL;
+        found = 0;
         if (page_count == MOST_PAGES || pread(test_memory, pages[page_count].before, PAGE, (off_t)address) != PAGE)
             fail("%p is not the test's memory\n", fault->si_addr);
         /* Filled elsewhere, so that no other thread sees it empty. */
@@ -74,6 +73,13 @@ static void return_pages(void) {
 void *aligned_alloc(size_t alignment, size_t size) {
     void *memory;
     return size % alignment || posix_memalign(&memory, alignment, size) ? NULL : memory;
+}
+
+/* glibc's zeroes with `dc zva`. Under qemu 7, results go wrong when that is the first touch of a page. */
+void *memset(void *memory, int byte, size_t size) {
+    if (size) *(char *)memory = byte;
+    for (size_t done = 1; done < size; done *= 2) memcpy((char *)memory + done, memory, done < size - done ? done : size - done);
+    return memory;
 }
 
 static int64_t answer(const Request *r) {

@@ -22,7 +22,7 @@ from adapter_hub.model.device import check_alive, on_device
 from adapter_hub.model.lora.patches import adapter_patches, patched
 from adapter_hub.model.lora.weights import AdapterWeights
 from adapter_hub.model.runners.float32 import in_float32
-from adapter_hub.model.runners.packed import PackedRunner
+from adapter_hub.model.runners.packed import Decoder, PackedRunner
 from adapter_hub.model.runners.probes import installed, probe_job, probe_tokens, probe_weights
 from adapter_hub.model.runners.stock import StockRunner
 from adapter_hub.model.sampling.sample import Sample, sample, settings_of
@@ -35,6 +35,7 @@ _RANKS = {"probe-a": 4, "probe-b": 24}
 _SEQUENCES = ("probe-a", None, "probe-b")
 _DECODED = 3  # steps of one token each
 _SAMPLED_PROMPT, _SAMPLED_STEPS = 4, 2  # tokens
+_SHORTLISTED = [1, 2, 3, 9, 6]  # rows in a call; between them, a tile of each height
 _SAMPLED = (
     (None, Sampling(presence_penalty=-100)),  # repeats its first token, if that is counted while it is awaited
     ("probe-b", Sampling(1.5, top_k=40, top_p=0.95, seed=1)),
@@ -116,6 +117,8 @@ class SelfCheck:
                     return Verdict("it samples other tokens when steps overlap than when each waits for the last")
             if runner.sampler.sample is not sample and not _samples_agree(runner.sampler.sample, self._info):
                 return Verdict("it samples other tokens than torch does")
+            if isinstance(runner, PackedRunner) and not _shortlist_agrees(runner.decoder, self._info):
+                return Verdict("its shortlist for greedy decoding misses the head's largest logit")
         except DeviceLost:
             raise
         except Exception as error:
@@ -233,6 +236,17 @@ class SelfCheck:
     def _usual_cost(self, key: int, positions: int) -> float:
         """The most that the precision cost any run of this many positions: a few can be unlucky."""
         return self._cost[key].unfold(0, positions, 1).mean(1).max().item()
+
+
+def _shortlist_agrees(decoder: Decoder, info: BaseInfo) -> bool:
+    """Whether a decoder's greedy shortcut finds what its whole head does. No step that reports logprobs takes it."""
+    shortlist = getattr(decoder, "shortlist", None)
+    if shortlist is None:
+        return True
+    width = info.modules[info.head].inputs if info.head in info.modules else info.width
+    hidden = torch.randn(sum(_SHORTLISTED), width, generator=torch.Generator().manual_seed(0))
+    shortlisted = torch.cat([shortlist(rows, None) for rows in hidden.split(_SHORTLISTED)])
+    return shortlisted.argmax(1).equal(decoder.head(hidden).argmax(1))
 
 
 def _samples_agree(other: Sample, info: BaseInfo) -> bool:
