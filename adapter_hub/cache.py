@@ -9,6 +9,7 @@ import mmap
 import os
 import re
 import shutil
+import sys
 import weakref
 from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager, suppress
@@ -35,6 +36,7 @@ _ALIGNMENT = 4096
 _LENGTH_BYTES = 8
 _DIGEST_BYTES = 32
 _READ_BYTES = 4 << 20
+_HUGE_PAGE = 2 << 20
 _LONGEST_HEADER = 64 << 20
 log = logging.getLogger(__name__)
 T = TypeVar("T")
@@ -138,9 +140,18 @@ class EntryWriter:
         self.size = 0
 
     def _write(self, data: bytes | memoryview) -> None:
-        rest = memoryview(data).cast("B")
-        self._digest.update(rest)
-        self.size += len(rest)
+        """Linux keeps a part of a file in a huge page if its first write fills one, and weights are read faster so."""
+        view = memoryview(data).cast("B")
+        self._digest.update(view)
+        self.size += len(view)
+        last_page = len(view) - self.size % _HUGE_PAGE  # where in `view` it begins
+        if last_page <= 0 or sys.platform != "linux":
+            return self._write_all(view)
+        self._write_all(view[:last_page])
+        self._write_all(memoryview(view[last_page:].tobytes().ljust(_HUGE_PAGE, b"\0")))
+        self._file.seek(self.size)
+
+    def _write_all(self, rest: memoryview) -> None:
         while rest:
             rest = rest[self._file.write(rest) :]
 
@@ -154,6 +165,8 @@ class EntryWriter:
         encoded = msgspec.json.encode(header)
         self._write(encoded + len(encoded).to_bytes(_LENGTH_BYTES, "little"))
         self._write(self._digest.digest())
+        if os.fstat(self._file.fileno()).st_size > self.size:
+            self._file.truncate(self.size)
 
 
 def read_header(file: BinaryIO) -> Header:
