@@ -60,9 +60,14 @@ INLINE void look_up_pairs(const Levels *levels, ivec bits, ivec *pairs) {
     }
 }
 
-/* In assembly: given intrinsics, compilers copy the lanes and the high halves out first, and run out of registers. */
+/* In assembly, which compiles to fewer instructions than the intrinsics do. */
+#define MULTIPLY_HALVES "smlal %0.4s, %2.4h, %1.h[0]\n\tsmlal2 %0.4s, %2.8h, %1.h[1]"
 INLINE ivec add_pair_products(ivec total, ivec a, ivec b, const int totals) {
-    __asm__ volatile("smlal %0.4s, %2.4h, %1.h[0]\n\tsmlal2 %0.4s, %2.8h, %1.h[1]" : "+&w"(total) : "x"(a), "w"(b));
+#ifdef __clang__ /* which would load the weights again after each volatile statement */
+    __asm__(MULTIPLY_HALVES : "+&w"(total) : "x"(a), "w"(b));
+#else /* volatile keeps GCC from reordering these and running out of registers; one lane spares it the splat */
+    __asm__ volatile(MULTIPLY_HALVES : "+&w"(total) : "x"(((vec)a)[0]), "w"(b));
+#endif
     return total;
 }
 INLINE ivec add_halves(ivec total, ivec words) { return vpadalq_s16(total, (int16x8_t)words); }
