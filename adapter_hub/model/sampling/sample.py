@@ -111,3 +111,8 @@ def sample(logits: Tensor, settings: np.ndarray) -> Tensor:
 
 def argmax(logits: Tensor) -> Tensor:
     return torch.from_numpy(logits.numpy().argmax(1)) if logits.is_cpu else logits.argmax(1)  # vectorised
+
+
+def largest(logits: Tensor) -> Tensor:
+    """Each row's largest logit, which is NaN if any is."""
+    return torch.from_numpy(logits.numpy().max(1)) if logits.is_cpu else logits.amax(1)  # torch's wakes every thread

@@ -16,7 +16,15 @@ from adapter_hub.model.device import Download, upload
 from adapter_hub.model.sampling.logprobs import Logprobs, show_as_sampled
 from adapter_hub.model.sampling.processors import LogitsProcessor, VocabularyLimit, default_processors
 from adapter_hub.model.sampling.rows import Rows, wanted_rows
-from adapter_hub.model.sampling.sample import TEMPERATURE, Sample, argmax, fixed_settings, sample, step_settings
+from adapter_hub.model.sampling.sample import (
+    TEMPERATURE,
+    Sample,
+    argmax,
+    fixed_settings,
+    largest,
+    sample,
+    step_settings,
+)
 
 LOGIT_ROWS = 96  # rows of logits alive at once, so that scoring never takes length times vocabulary
 
@@ -163,7 +171,7 @@ class Sampler:
             rows = slice(first, first + LOGIT_ROWS)
             own = plan if len(plan.rows) <= LOGIT_ROWS else plan[rows]
             logits = logits_of(rows, own).float().contiguous()
-            results.append(logits.amax(1))
+            results.append(largest(logits))
             ids, logprobs = self._process(logits, own, batch.input_ids)
             results += [ids, *(logprobs.results if logprobs else ())]
             parts.append(_Part(slice(None), logprobs))
