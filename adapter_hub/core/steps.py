@@ -1,9 +1,10 @@
 """What the engine asks of a runner."""
 
-from dataclasses import dataclass, field
+from dataclasses import dataclass
 from typing import Any, NamedTuple, Protocol
 
 import numpy as np
+from msgspec import Struct
 
 from adapter_hub.core.adapters import AdapterData, BaseInfo, Manifest
 from adapter_hub.core.images import ImageRows
@@ -23,8 +24,7 @@ class StateSlots(NamedTuple):
     target: int
 
 
-@dataclass(slots=True)
-class Chunk:
+class Chunk(Struct, gc=False):
     """One sequence's share of a step: `history[start:end]`, and then its `draft` tokens.
 
     The engine changes `history` and the block lists once `launch` has returned.
@@ -38,7 +38,7 @@ class Chunk:
     blocks: list[int]
     # Its one token is not in `history` yet: it is the one that the runner's last launch samples for this key.
     awaits_token: bool = False
-    draft: list[int] = field(default_factory=list)
+    draft: list[int] = []
     score_from: int | None = None
     pool_from: int | None = None
     allowed: bytes | None = None  # the grammar's mask
@@ -83,10 +83,9 @@ class Chunk:
         return range(self.end - 1, self.end + len(self.draft))
 
 
-@dataclass(slots=True)
-class Outcome:
-    scores: list[Token] = field(default_factory=list)
-    tokens: list[Token] = field(default_factory=list)
+class Outcome(Struct, gc=False):
+    scores: list[Token] = []
+    tokens: list[Token] = []
     finite: bool = True
     pooled: np.ndarray | None = None  # [reductions, hidden], of this chunk alone
 

@@ -11,11 +11,14 @@ import threading
 from collections.abc import Collection, Sequence
 from concurrent.futures import Future, wait
 from contextlib import ExitStack
-from typing import Any, NamedTuple
+from dataclasses import dataclass, field
+from typing import Any
+
+from msgspec.structs import replace
 
 from adapter_hub import progress
 from adapter_hub.core.adapters import AdapterHandle, BaseInfo
-from adapter_hub.core.jobs import Cancel, EngineStats, Job, Progress, Sink
+from adapter_hub.core.jobs import Cancel, EngineStats, Job, Progress, Sink, Token
 from adapter_hub.engine.engine import SHUTTING_DOWN
 from adapter_hub.engine_process.channel import SharingChannel
 from adapter_hub.engine_process.messages import (
@@ -38,9 +41,11 @@ COMMAND = [sys.executable, "-P", "-m", "adapter_hub.engine_process.worker"]
 _SECONDS_TO_END = 30
 
 
-class _Running(NamedTuple):
+@dataclass(slots=True)
+class _Running:
     job: Job  # held, since its adapter must outlast it
     sink: Sink
+    latest: Progress = field(default_factory=Progress)  # that was sent whole
 
 
 def _spawn(theirs: socket.socket) -> "subprocess.Popen[bytes]":
@@ -174,10 +179,15 @@ class EngineProcess:
 
     def _deliver(self, outputs: Outputs) -> None:
         self._stats = outputs.stats
-        running = self._running
         for key, step in outputs.progress:
-            sink = running.pop(key).sink if step.finish else running[key].sink
-            sink(step)
+            running = self._running[key]
+            if isinstance(step, int):
+                running.sink(replace(running.latest, tokens=[Token(step)], scores=()))
+                continue
+            running.latest = step
+            if step.finish:
+                del self._running[key]
+            running.sink(step)
         if outputs.failure:
             self._fail_jobs(outputs.failure)
 

@@ -15,7 +15,7 @@ from typing import Any
 
 from adapter_hub import progress
 from adapter_hub.core.adapters import BaseInfo
-from adapter_hub.core.jobs import Cancel, Job, Progress
+from adapter_hub.core.jobs import Cancel, Job, Progress, Sink
 from adapter_hub.engine.engine import Engine
 from adapter_hub.engine_process.channel import Channel
 from adapter_hub.engine_process.messages import (
@@ -50,7 +50,7 @@ class Worker:
         self._channel = channel
         self._cancels: dict[int, Cancel] = {}
         self._cancels_lock = threading.Lock()  # a job may end before `submit` has returned
-        self._unsent: list[tuple[int, Progress]] = []  # only the device thread touches it
+        self._unsent: list[tuple[int, Progress | int]] = []  # only the device thread touches it
 
     def handle(self, message: object) -> None:
         match message:
@@ -70,15 +70,25 @@ class Worker:
     def _submit(self, key: int, job: Job) -> None:
         try:
             with self._cancels_lock:
-                self._cancels[key] = self._engine.submit(job, partial(self._collect, key))
+                self._cancels[key] = self._engine.submit(job, self._sink_for(key, job))
         except HubError:
             pass  # the engine has stopped, and the hub ends every job when it hears of that
 
-    def _collect(self, key: int, step: Progress) -> None:
-        self._unsent.append((key, step))
-        if step.finish:
-            with self._cancels_lock:
-                del self._cancels[key]
+    def _sink_for(self, key: int, job: Job) -> Sink:
+        reports = job.top_logprobs is not None or bool(job.watch_ids)
+        is_plain = False  # from its first token on, when its waits and its cached prefix are known
+
+        def sink(step: Progress) -> None:
+            nonlocal is_plain
+            if is_plain and len(step.tokens) == 1 and not step.finish:
+                return self._unsent.append((key, step.tokens[0].id))
+            self._unsent.append((key, step))
+            is_plain = bool(step.tokens) and not reports
+            if step.finish:
+                with self._cancels_lock:
+                    del self._cancels[key]
+
+        return sink
 
     def _send_outputs(self, engine: Engine) -> None:
         unsent, self._unsent = self._unsent, []

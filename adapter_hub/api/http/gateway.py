@@ -26,6 +26,7 @@ from adapter_hub.hub.reply import Reply
 
 Message = dict[str, Any]
 _POLLED = ("/health", "/metrics", "/admin/status", "/admin/evals", "/console/")
+_ENTER_AT_ONCE = 8  # requests with no key, in one turn of the event loop
 log = logging.getLogger(__name__)
 
 
@@ -101,6 +102,8 @@ class Gateway:
         self._service = service
         self._trimmer = MemoryTrimmer()
         self._turns: defaultdict[str, asyncio.Lock] = defaultdict(asyncio.Lock)
+        # A burst that entered at once would go through each stage together, and none would reach the engine for long.
+        self._entrance = asyncio.Semaphore(_ENTER_AT_ONCE)
 
     async def __call__(self, scope: Message, receive: Any, send: Any) -> None:
         if scope["type"] != "http":
@@ -155,6 +158,9 @@ class Gateway:
             async with self._turns[caller.name]:
                 await asyncio.sleep(0)
             caller = access.with_base(caller, service.hub.bases)
+        elif method == "POST":
+            async with self._entrance:
+                await asyncio.sleep(0)
         return caller
 
     async def _wait_until_ready(self, method: str, path: str) -> None:
