@@ -8,6 +8,7 @@ import sys
 
 import pytest
 import torch
+from msgspec.structs import replace
 
 from adapter_hub.core.jobs import Sampling
 from adapter_hub.model.lora.embeddings import Head
@@ -86,7 +87,7 @@ def traced_step(runner, chunks):
         runner.launch(chunks)
     with tracing() as Rerun.trace:
         Rerun.replays = Rerun.inside = 0
-        runner.launch([dataclasses.replace(one, start=one.end, end=one.end + 1, awaits_token=True) for one in chunks])
+        runner.launch([replace(one, start=one.end, end=one.end + 1, awaits_token=True) for one in chunks])
     return Rerun.trace
 
 

@@ -6,6 +6,7 @@ from contextlib import contextmanager
 from unittest import mock
 
 import pytest
+from msgspec.structs import replace
 from torch._subclasses import FakeTensorMode
 from torch.utils._python_dispatch import TorchDispatchMode
 
@@ -137,7 +138,7 @@ def test_a_generic_decode_step_needs_no_value_and_leaves_its_graph_only_to_copy(
         runners[0].launch(step)
         copies.clear()
         with Outside():
-            runners[0].launch([dataclasses.replace(chunk, start=40, end=41, awaits_token=True) for chunk in step])
+            runners[0].launch([replace(chunk, start=40, end=41, awaits_token=True) for chunk in step])
     assert copies[-2:] == ["replay", "_to_copy"] and set(copies[:-2]) == {"copy_"} and len(copies) <= 5
 
 
@@ -155,7 +156,7 @@ def test_a_step_is_collected_as_it_was_launched_whatever_happens_meanwhile(base)
             chunk.history.clear()
             chunk.blocks.clear()
         assert [step.collect() for step in launched] == wanted and wanted[0] != wanted[1]
-        stranger = dataclasses.replace(decode_step([None], 9, tokens, 50)[-1], awaits_token=True)
+        stranger = replace(decode_step([None], 9, tokens, 50)[-1], awaits_token=True)
         with pytest.raises(ValueError, match="awaits a token that the last step did not sample"):
             runner.launch([stranger])
 

@@ -9,11 +9,11 @@ import sys
 import threading
 import time
 from contextlib import contextmanager
-from dataclasses import replace
 from types import SimpleNamespace
 
 import httpx
 import openai
+from msgspec.structs import replace
 
 from adapter_hub.core.jobs import Token
 from adapter_hub.engine.engine import Engine

@@ -1,10 +1,12 @@
 """A runner with no model, which checks every promise that the engine makes to a real one."""
 
 from concurrent.futures import Future
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from functools import partial
 from itertools import accumulate
 from types import SimpleNamespace
+
+from msgspec.structs import replace
 
 from adapter_hub.core.jobs import Job, Token
 from adapter_hub.core.steps import BLOCK, Capacity, Outcome

@@ -4,7 +4,6 @@ The truth is that forward in float32. What the served precision costs the same f
 limit, because it differs tenfold between models: Qwen2.5's large key biases magnify rounding.
 """
 
-import dataclasses
 import logging
 from collections.abc import Callable, Iterable, Iterator
 from dataclasses import dataclass
@@ -12,6 +11,7 @@ from typing import Any
 
 import numpy as np
 import torch
+from msgspec.structs import replace
 from torch import Tensor
 
 from adapter_hub.core.adapters import BaseInfo
@@ -189,7 +189,7 @@ class SelfCheck:
             if not overlapped:
                 take(in_flight)
             launched = runner.launch(
-                [dataclasses.replace(chunk, start=at, end=at + 1, awaits_token=overlapped) for chunk in chunks]
+                [replace(chunk, start=at, end=at + 1, awaits_token=overlapped) for chunk in chunks]
             )
             if overlapped:
                 take(in_flight)
