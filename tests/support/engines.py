@@ -1,6 +1,7 @@
 """Running jobs straight through an engine."""
 
 import json
+import os
 import threading
 from contextlib import contextmanager
 from dataclasses import dataclass, field
@@ -17,10 +18,14 @@ from tests.support.hubs import wait_for
 
 
 def needs_kernel(instructions):
-    """Marks that skip a test where this CPU or its compiler cannot run the kernel."""
+    """Marks that skip a test where this CPU cannot run the kernel. Outside CI, so does a failure to build it."""
+    chosen = None
     try:
-        kernel.load_kernel(kernel.instruction_set(instructions))
+        chosen = kernel.instruction_set(instructions)
+        kernel.load_kernel(chosen)
     except kernel.KernelUnavailable as reason:
+        if chosen and os.environ.get("CI"):
+            raise
         return [pytest.mark.skip(reason=f"no {instructions} kernel: {reason}")]
     return []
 
