@@ -8,14 +8,17 @@ import signal
 import socket
 import subprocess
 from concurrent.futures import ThreadPoolExecutor
+from contextlib import suppress
 from dataclasses import replace
+from pathlib import Path
 
 import psutil
 import pytest
+from transformers import AutoProcessor
 
 from adapter_hub.core.jobs import Job, Sampling
 from adapter_hub.engine_process import channel
-from tests.support import tiny
+from tests.support import tiny, vision
 from tests.support.hubs import COMMAND, EXACT, HELLO, PROBE, hub_process, running_hub, wait_for
 
 pytestmark = pytest.mark.slow
@@ -36,8 +39,12 @@ def has_ended(process):
         return True
 
 
-def open_blobs(hub):
-    return [file.path for file in engine_of(hub.process).open_files() if "/blobs/" in file.path]
+def open_files(hub):
+    paths = []
+    for link in Path(f"/proc/{engine_of(hub.process).pid}/fd").iterdir():
+        with suppress(FileNotFoundError):  # closed meanwhile
+            paths.append(os.readlink(link))
+    return paths
 
 
 def register(hub, adapters):
@@ -93,10 +100,22 @@ def test_it_answers_as_a_thread_does(hub, threaded, options):
     def answers(client):
         choices = client.chat(**({} if "lora" in options else {"model": "two"}), **options)["choices"]
         logprobs = [token["logprob"] for one in choices for token in (one["logprobs"] or {}).get("content", ())]
-        return [one["message"] for one in choices], pytest.approx(logprobs, abs=1e-4)
+        return [one["message"] for one in choices], logprobs
 
-    messages, logprobs = answers(hub)
-    assert (messages, logprobs.expected) == answers(threaded)
+    (messages, logprobs), (wanted_messages, wanted_logprobs) = answers(hub), answers(threaded)
+    assert messages == wanted_messages and logprobs == pytest.approx(wanted_logprobs, abs=1e-4)
+
+
+def test_images_cross_to_the_tower(tmp_path):
+    base = vision.make_base(tmp_path / "base", "qwen3_5")
+    adapter, messages = vision.make_adapter(base, tmp_path / "seer", 1), [vision.asking("hello", vision.picture(1))]
+    flags = ["--base", base, "--data-dir", tmp_path / "data", *EXACT, "--engine-process"]
+    with hub_process(tmp_path / "log", "serve", *flags, "--adapter", f"seer={adapter}") as own:
+        choices = own.chat(model="seer", messages=messages, n=2, logprobs=True, return_token_ids=True)["choices"]
+    inputs = vision.own_inputs(AutoProcessor.from_pretrained(base), messages)
+    for choice in choices:
+        wanted = vision.reply_logprobs(vision.reference(base, adapter), inputs, choice["token_ids"])
+        assert [token["logprob"] for token in choice["logprobs"]["content"]] == pytest.approx(wanted, abs=1e-3)
 
 
 def test_a_damaged_file_is_refused_by_name(hub, adapters, tmp_path):
@@ -114,24 +133,22 @@ def test_a_damaged_file_is_refused_by_name(hub, adapters, tmp_path):
 
 
 def test_a_deleted_adapter_serves_its_running_request_and_then_leaves_nothing_open(hub, adapters):
+    def holds_a_deleted_file():
+        return any("/blobs/" in path and path.endswith("(deleted)") for path in open_files(hub))
+
     hub.add("brief", adapters[2], trained_precision="nf4")
     hub.ok("POST", "/sleep")
     assert hub.ok("GET", "/is_sleeping")["is_sleeping"] and hub.stats()["kv_total_bytes"] == 0
     with ThreadPoolExecutor(1) as pool:
         waiting = pool.submit(hub.text, model="brief")
         wait_for(lambda: hub.stats()["waiting"] == 1)
-        assert open_blobs(hub)
         hub.ok("DELETE", "/admin/adapters/brief")
+        assert holds_a_deleted_file()
         hub.ok("POST", "/wake_up")
         text = waiting.result()
-    wait_for(lambda: not any("deleted" in os.readlink(link) and "/blobs/" in os.readlink(link) for link in links(hub)))
+    wait_for(lambda: not holds_a_deleted_file())
     hub.add("again", adapters[2], trained_precision="nf4")
     assert text == hub.text(model="again") != hub.text(model="base")
-
-
-def links(hub):
-    folder = f"/proc/{engine_of(hub.process).pid}/fd"
-    return [f"{folder}/{name}" for name in os.listdir(folder)]
 
 
 def test_a_client_that_leaves_stops_its_jobs(hub):

@@ -62,10 +62,6 @@ INLINE long panels_in(const Matrix *m) { return ceil_div(m->outputs, m->width); 
 
 #define AHEAD 4096 /* bytes that weights are fetched ahead; the hardware prefetcher stops at each page's end */
 
-INLINE void fetch_early(const char *from, long bytes) {
-    for (long line = 0; line < bytes; line += 64) __builtin_prefetch(from + line);
-}
-
 /* A burst of a whole group would fill the core's queue of misses, and stall the arithmetic behind it.
    A base's panels make a far longer stream than an adapter's, so they are fetched from twice as far. */
 INLINE void fetch_eighth(const int format, const char *group, int eighth) {

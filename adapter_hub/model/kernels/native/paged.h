@@ -45,11 +45,6 @@ static void add_matmul(long rows, int half, const float *x, long x_stride, const
 #undef ROWS
 }
 
-/* A sequence's blocks lie far apart, where no hardware prefetcher looks. */
-INLINE void fetch_early(const char *from, long bytes) {
-    for (long line = 0; line < bytes; line += 64) __builtin_prefetch(from + line);
-}
-
 static void store_tile(const Attention *a, char *kv, const Tables *t, const Chunk *tile, long kv_head, Heads k, Heads v) {
     for (long token = 0; token < tile->count; token++) {
         long row = tile->row + token, position = tile->position + token, slot = position % BLOCK, dim = a->dim;
@@ -104,6 +99,7 @@ static void attend_tile(const Attention *a, char *kv, const Tables *t, const Chu
                dim * sizeof(float));
     memset(mixed, 0, rows * (dim + stride) * sizeof(float));
 
+    /* A sequence's blocks lie far apart, where no hardware prefetcher looks. */
     for (long block = 0; block < blocks; block++) {
         fetch_early(keys_in(a, kv, table[least(block + 1, blocks - 1)], kv_head), bytes);
         add_matmul(rows, a->half, queries, dim, keys_in(a, kv, table[block], kv_head), BLOCK, dim,

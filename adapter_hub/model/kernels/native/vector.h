@@ -70,6 +70,10 @@ INLINE vec as_floats(ivec v) { return __builtin_convertvector(v, vec); }
 INLINE long least(long a, long b) { return a < b ? a : b; }
 INLINE long ceil_div(long a, long b) { return (a + b - 1) / b; }
 
+INLINE void fetch_early(const char *from, long bytes) {
+    for (long line = 0; line < bytes; line += 64) __builtin_prefetch(from + line);
+}
+
 /* e^x = 2^n * e^r with |r| <= ln(2) / 2, and e^r by its Taylor series. Exactly 0 below -80, which keeps
    slow subnormal numbers out of the matmuls that follow. */
 INLINE vec exponential(vec x) {
