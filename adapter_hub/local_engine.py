@@ -22,7 +22,7 @@ if TYPE_CHECKING:
 log = logging.getLogger(__name__)
 
 
-def start_engine(settings: Settings, base: str, after_turn: Callable[[Engine], None] | None = None) -> Engine:
+def start_engine(settings: Settings, base: str, on_step_end: Callable[[Engine], None] | None = None) -> Engine:
     def open_runner() -> Runner:
         name = resolve_base(base, settings.quant)
         if name != base:
@@ -34,7 +34,7 @@ def start_engine(settings: Settings, base: str, after_turn: Callable[[Engine], N
 
         return startup.open_runner(settings, name, base)
 
-    return Engine(open_runner, settings.adapter_memory, settings.max_adapters, after_turn)
+    return Engine(open_runner, settings.adapter_memory, settings.max_adapters, on_step_end)
 
 
 class EngineLoader:

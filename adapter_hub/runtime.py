@@ -14,7 +14,7 @@ from adapter_hub.core.adapters import NF4, UNQUANTIZED
 from adapter_hub.core.jobs import Backend
 from adapter_hub.core.repositories import is_url
 from adapter_hub.engine.engine import Engine
-from adapter_hub.engine_process.client import EngineProcess
+from adapter_hub.engine_process.client import EngineClient
 from adapter_hub.errors import HubError, ModelNotFound, StartupError, Unavailable
 from adapter_hub.evals.runs import Evaluations
 from adapter_hub.folders.find.object_storage import LocalFolder, open_source
@@ -35,11 +35,11 @@ log = logging.getLogger(__name__)
 OpenBackends = Callable[[Settings], Awaitable[list[Backend]]]
 
 
-async def _once_ready(engine: Engine | EngineProcess) -> list[Backend]:
+async def _once_ready(engine: Engine | EngineClient) -> list[Backend]:
     try:
         await asyncio.shield(asyncio.wrap_future(engine.ready))
     except BaseException:
-        engine.close()  # a thread's loading cannot be stopped, but what it loads is then let go
+        await asyncio.to_thread(engine.close)  # a thread's loading cannot be stopped, but what it loads is then let go
         raise
     return [engine]
 
@@ -71,7 +71,7 @@ async def open_server_engine(settings: Settings) -> list[Backend]:
         return await open_local_engine(settings)
     if os.name != "posix":
         raise StartupError("--engine-process needs Linux or macOS. Leave it out.")
-    return await _once_ready(EngineProcess(settings, _only_base(settings)))
+    return await _once_ready(EngineClient(settings, _only_base(settings)))
 
 
 def _open_base(backend: Backend, renderer: Renderer, settings: Settings) -> Base:
@@ -85,7 +85,7 @@ def _open_base(backend: Backend, renderer: Renderer, settings: Settings) -> Base
         raise StartupError(
             f"The tokenizer of {info.name} cannot be loaded ({error}). Save it beside the model."
         ) from error
-    if isinstance(backend, EngineProcess):
+    if isinstance(backend, EngineClient):
         backend.prepare_grammars(formats.vocabulary, info.end_ids)
     if settings.quant != "auto" or info.served_on != NF4:
         return Base(backend, formats)
@@ -244,7 +244,7 @@ class Runtime:
     async def watch_engines(self) -> None:
         """Raises DeviceLost when an engine's process dies. Returns at once if there is none."""
         for backend in self._backends:
-            if isinstance(backend, EngineProcess):
+            if isinstance(backend, EngineClient):
                 await asyncio.wrap_future(backend.crashed)
 
     async def stop_engines(self) -> None:

@@ -34,11 +34,11 @@ def serve(step_ms, arguments):
 
 
 def run_engine(step_seconds):
-    from adapter_hub.engine_process import worker
+    from adapter_hub.engine_process import server
     from tests.support.waiting_device import waiting_device
 
     with waiting_device(step_seconds, token=_TOKEN):
-        worker.main()
+        server.main()
 
 
 async def stream(port, question, options):

@@ -11,6 +11,7 @@ from contextlib import contextmanager, suppress
 from dataclasses import dataclass, field
 from functools import cached_property, lru_cache
 from pathlib import Path
+from typing import Any
 
 import numpy as np
 from blake3 import blake3
@@ -85,6 +86,10 @@ class StoredAdapter:
             raise _damaged(WEIGHTS, self.blob, f"cannot be read ({error.strerror})") from error
         weakref.finalize(self, self._file.close)
         self.size = os.fstat(self._file.fileno()).st_size
+
+    def __getstate__(self) -> dict[str, Any]:
+        """For the engine's process. Without the cached properties, which another thread may be adding."""
+        return {name: getattr(self, name) for name in ("digest", "blob", "config", "_file", "size")}
 
     def _map(self) -> mmap.mmap:
         """Maps the weights: filling fresh memory with a copy can take longer than the rest of a load."""

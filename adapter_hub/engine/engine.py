@@ -104,17 +104,17 @@ class Engine:
         open_runner: Callable[[], Runner],
         adapter_memory: int,
         max_adapters: int,
-        after_turn: Callable[["Engine"], None] | None = None,
+        on_step_end: Callable[["Engine"], None] | None = None,
     ) -> None:
         """Starts loading at once; `ready` tells when that has ended.
 
-        `after_turn` runs on the device thread whenever the sinks have had a step's output, and `stats` are up to date.
+        `on_step_end` runs on the device thread whenever the sinks have had a step's output, and `stats` are up to date.
         """
         self.ready: Future[None] = Future()
         self.error: Unavailable | None = None  # once it has stopped
         self.asleep = False  # from when `sleep` is called until `wake` has succeeded
         self._sleep_lock = threading.Condition(threading.Lock())
-        self._after_turn = after_turn
+        self._on_step_end = on_step_end
         self._inbox: queue.SimpleQueue[Sequence | _Task | Callable[[], None]] = queue.SimpleQueue()
         self._inbox_lock = threading.Lock()  # nothing enters once the inbox was emptied for good
         self._keys = itertools.count()
@@ -239,7 +239,7 @@ class Engine:
         loras = LoraManager(self._runners, adapter_memory, max_adapters, self._reader, self._nudge)
         self._scheduler = Scheduler(self._runners, loras, GrammarMasks(self._grammar_workers, self._nudge))
         self._core = EngineCore(self._runners, self._scheduler)
-        self._end_turn()
+        self._publish()
         self.ready.set_result(None)
         reason = Unavailable(SHUTTING_DOWN)
         try:
@@ -258,7 +258,7 @@ class Engine:
             self._read_inbox(wait=not is_busy)
             is_busy = self._core.step()
             is_busy |= self._run_due_tasks()
-            self._end_turn()
+            self._publish()
 
     def _read_inbox(self, wait: bool) -> None:
         while wait or not self._inbox.empty():
@@ -284,7 +284,7 @@ class Engine:
             except Exception as error:
                 task.done.set_exception(error)
             else:
-                self._end_turn()
+                self._publish()
                 task.done.set_result(result)
             self._tasks.remove(task)
         return bool(due)
@@ -357,15 +357,15 @@ class Engine:
                 item.sink(Progress(finish="error", error=reason.copy()))
             elif isinstance(item, _Task):
                 item.done.set_exception(reason.copy())
-        if self._after_turn:
-            self._after_turn(self)
+        if self._on_step_end:
+            self._on_step_end(self)
         for executor in (self._reader, self._grammar_workers):
             executor.shutdown(wait=False, cancel_futures=True)
         self._held.clear()
         self._tasks.clear()
         del self._core, self._scheduler, self._runners, self.runner  # and with them the weights
 
-    def _end_turn(self) -> None:
+    def _publish(self) -> None:
         scheduler, loras = self._scheduler, self._scheduler.loras
         kv_bytes = scheduler.cache.usage()
         self._stats = replace(
@@ -377,5 +377,5 @@ class Engine:
             resident=[key.digest for key in loras.resident],
             **(kv_bytes if self._has_kv_memory else dict.fromkeys(kv_bytes, 0)),
         )
-        if self._after_turn:
-            self._after_turn(self)
+        if self._on_step_end:
+            self._on_step_end(self)

@@ -7,6 +7,7 @@ cost their memory and their set-up once. An adapter's weights do not cross at al
 
 import dataclasses
 import io
+import logging
 import pickle
 import queue
 import socket
@@ -27,6 +28,7 @@ from adapter_hub.folders.write.blend import Recipe
 from adapter_hub.text.structured.grammar import Grammar
 from adapter_hub.text.vocabulary import Vocabulary
 
+log = logging.getLogger(__name__)
 _SHARED_TYPES = (StoredAdapter, BlendedAdapter, Recipe, io.BufferedReader, Grammar, Vocabulary, PlacedImage)
 _LARGE = 128  # items; a field of a job is shared from this size on
 _copies: dict[int, Any] = {}  # of the other side's objects, by their id there
@@ -90,21 +92,27 @@ class Channel:
                         return message
         return None
 
+    def stop_sending(self) -> None:
+        """The other side receives what was sent so far, and then None."""
+        self._outbox.put(None)
+
     def close(self) -> None:
         """Call it once `receive` has returned None."""
-        self._outbox.put(None)
+        self.stop_sending()
         self._writer.join()
         self._connection.close()
         self._socket.close()
 
     def _write_all(self) -> None:
         try:
-            with suppress(OSError):  # the other side is gone, which `receive` reports
-                while self._write_next():
-                    pass
-        finally:
-            with suppress(OSError):
-                self._socket.shutdown(socket.SHUT_RDWR)  # so that neither side waits for what will never be sent
+            while self._write_next():
+                pass
+        except ConnectionError:
+            pass  # the other side is gone, which `receive` reports
+        except Exception:
+            log.exception("A message between the hub and its engine could not be sent")
+        with suppress(OSError):
+            self._socket.shutdown(socket.SHUT_WR)
 
     def _write_next(self) -> bool:
         """A call for each message, so that none is still held while the next is awaited."""

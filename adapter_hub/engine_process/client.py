@@ -9,11 +9,12 @@ import subprocess
 import sys
 import threading
 from collections.abc import Collection, Sequence
-from concurrent.futures import Future, wait
-from contextlib import ExitStack
+from concurrent.futures import Future
+from contextlib import ExitStack, suppress
 from dataclasses import dataclass, field
 from typing import Any
 
+import psutil
 from msgspec.structs import replace
 
 from adapter_hub import progress
@@ -22,6 +23,7 @@ from adapter_hub.core.jobs import Cancel, EngineStats, Job, Progress, Sink, Toke
 from adapter_hub.engine.engine import SHUTTING_DOWN
 from adapter_hub.engine_process.channel import SharingChannel
 from adapter_hub.engine_process.messages import (
+    SECONDS_TO_END,
     Abort,
     Call,
     Forget,
@@ -37,8 +39,7 @@ from adapter_hub.errors import DeviceLost, Unavailable
 from adapter_hub.settings import Settings
 from adapter_hub.text.vocabulary import Vocabulary
 
-COMMAND = [sys.executable, "-P", "-m", "adapter_hub.engine_process.worker"]
-_SECONDS_TO_END = 30
+COMMAND = [sys.executable, "-P", "-m", "adapter_hub.engine_process.server"]
 
 
 @dataclass(slots=True)
@@ -65,11 +66,13 @@ def _spawn(theirs: socket.socket) -> "subprocess.Popen[bytes]":
 def _cause_of(code: int) -> str:
     if code == -signal.SIGKILL:
         return "was killed, which usually means that the machine ran out of memory. Free some, and restart the hub."
-    how = signal.strsignal(-code) if code < 0 else f"exit code {code}"
-    return f"ended ({how}). Restart the hub. If it recurs, add --gpu-kernel torch, and run: adapter-hub doctor"
+    if code < 0:
+        cure = "If it recurs, add --gpu-kernel torch, and run: adapter-hub doctor"
+        return f"crashed ({signal.strsignal(-code)}). Restart the hub. {cure}"
+    return "has ended, and the log says why. Restart the hub. If it recurs, add --no-engine-process."
 
 
-class EngineProcess:
+class EngineClient:
     info: BaseInfo  # once it is ready
 
     def __init__(self, settings: Settings, base: str) -> None:
@@ -116,6 +119,12 @@ class EngineProcess:
     def stats(self) -> EngineStats:
         return self._stats
 
+    def memory(self) -> int:
+        """The process's resident bytes."""
+        with suppress(psutil.NoSuchProcess):
+            return psutil.Process(self._process.pid).memory_info().rss
+        return 0
+
     def prepare_grammars(self, vocabulary: Vocabulary, end_ids: Collection[int]) -> None:
         """Blocks. The engine computes the masks, and setting that up for a first request would stall every stream."""
         self._call("prepare_grammars", vocabulary, end_ids).result()
@@ -138,8 +147,8 @@ class EngineProcess:
 
     def close(self) -> None:
         self._is_closing = True
-        if self.ready.done() and not self.ready.exception():
-            wait([self._call("close")], _SECONDS_TO_END)  # a step ends, and what is being cached is finished
+        self._channel.stop_sending()
+        self._reader.join(SECONDS_TO_END)
         self._process.kill()
         self._reader.join()
 
@@ -161,7 +170,7 @@ class EngineProcess:
             while message := self._channel.receive():
                 self._handle(message)
         finally:
-            self._process.kill()  # it has no effect on one that is ending already
+            self._channel.stop_sending()  # which ends the process, if it has not ended already
             self._on_exit(self._process.wait())
 
     def _handle(self, message: object) -> None:

@@ -9,7 +9,8 @@ from adapter_hub.core.adapters import AdapterHandle
 from adapter_hub.core.jobs import EngineStats, Job, Progress
 from adapter_hub.errors import Unavailable
 
-Method = Literal["start", "prepare_grammars", "sleep", "wake", "load_unquantized", "close"]
+SECONDS_TO_END = 30  # for the engine's process, once the hub has stopped sending
+Method = Literal["start", "prepare_grammars", "sleep", "wake", "load_unquantized"]
 
 # To the engine.
 
@@ -47,7 +48,7 @@ class Call(Struct):
 
 
 class Outputs(Struct):
-    """One turn of the engine's loop."""
+    """What one step of the engine gave."""
 
     # By the job's key. A bare id stands for one more token with nothing to report, and pickles ten times faster.
     progress: list[tuple[int, Progress | int]]

@@ -60,6 +60,10 @@ class Vocabulary:
         self._is_byte_level = "ByteLevel" in decoder
         self.drops_first_space = "Strip" in decoder or "Metaspace" in decoder
 
+    def __reduce__(self) -> tuple[Any, ...]:
+        """Without its caches, which other threads add to while it is pickled."""
+        return Vocabulary, (self.tokenizer, self.named_tokens)
+
     @cached_property
     def fingerprint(self) -> str:
         return blake3(self.tokenizer.to_str().encode()).hexdigest()

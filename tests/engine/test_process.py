@@ -16,8 +16,11 @@ import psutil
 import pytest
 from transformers import AutoProcessor
 
+from adapter_hub.catalog.store import StoredAdapter
 from adapter_hub.core.jobs import Job, Sampling
 from adapter_hub.engine_process import channel
+from adapter_hub.folders.files import CONFIG, WEIGHTS
+from adapter_hub.folders.intake import hash_file
 from tests.support import tiny, vision
 from tests.support.hubs import COMMAND, EXACT, HELLO, PROBE, hub_process, running_hub, wait_for
 
@@ -162,6 +165,12 @@ def test_a_client_that_leaves_stops_its_jobs(hub):
 def test_its_stages_and_log_are_the_hubs(hub):
     lines = [json.loads(line) for line in hub.log.read_text().splitlines() if line.startswith("{")]
     assert {"Importing torch", "Loading the tokenizer"} <= {line["event"] for line in lines}
+    assert not any("message" in line for line in lines)
+
+
+def test_its_memory_is_counted(hub):
+    both = sum(one.memory_info().rss for one in (psutil.Process(hub.process.pid), engine_of(hub.process)))
+    assert hub.ok("GET", "/admin/status")["process_memory"] == pytest.approx(both, rel=0.1)
 
 
 def test_a_crash_ends_each_request_with_its_cause_and_then_the_hub(own_hub):
@@ -228,4 +237,17 @@ def test_what_jobs_share_crosses_once_and_goes_with_the_last_of_them():
     wait_for(lambda: crossed("anything") and not channel._copies)
     sender.close()
     assert receiver.receive() is None
+    receiver.close()
+
+
+def test_an_adapter_crosses_while_another_thread_fills_its_caches(adapters, monkeypatch):
+    paths = {name: adapters[0] / name for name in (CONFIG, WEIGHTS)}
+    adapter = StoredAdapter("digest", {name: hash_file(path) for name, path in paths.items()}, paths)
+    send_fds = socket.send_fds
+    monkeypatch.setattr(socket, "send_fds", lambda *arguments: (adapter.invocation, send_fds(*arguments)))
+    ours, theirs = socket.socketpair()
+    sender, receiver = channel.SharingChannel(ours), channel.Channel(theirs)
+    sender.send(adapter)
+    assert receiver.receive().read_weights().tobytes() == paths[WEIGHTS].read_bytes()
+    sender.close()
     receiver.close()

@@ -83,7 +83,7 @@ def test_code_that_reads_values_is_refused_unless_it_runs_again_in_python(functi
     def summed(x):
         return x + function(x).sum()
 
-    recording, y = recorded(lambda recording, x: recording.in_python(summed, x * 2) + 1, x)
+    recording, y = recorded(lambda recording, x: recording.run_eagerly(summed, x * 2) + 1, x)
     x.normal_()
     recording.replay(3, [])
     torch.testing.assert_close(y[:3], summed(x[:3] * 2) + 1)

@@ -13,6 +13,7 @@ from prometheus_client.registry import Collector
 from adapter_hub.api.http.service import Incoming, hub_of, service_of
 from adapter_hub.api.http.wire import Answer, Json
 from adapter_hub.core.callers import current_scope
+from adapter_hub.engine_process.client import EngineClient
 from adapter_hub.errors import NotFound
 from adapter_hub.hub.hub import HubServer
 from adapter_hub.hub.metrics import process_memory
@@ -93,6 +94,7 @@ async def status(request: Incoming) -> Json:
     """Each base as it was loaded, with its engine's counters, queue and memory, and each version's figures."""
     hub = hub_of(request)
     default = hub.settings.default_model
+    backends = [base.backend for base in hub.bases]
     bases = [
         {
             "name": base.name,
@@ -112,7 +114,7 @@ async def status(request: Incoming) -> Json:
         "default_model": default if current_scope().has_reference(default) else None,
         "adapter_memory": hub.settings.adapter_memory,
         "start_seconds": service_of(request).start_seconds,
-        "process_memory": process_memory(),
+        "process_memory": process_memory() + sum(one.memory() for one in backends if isinstance(one, EngineClient)),
         "bases": bases,
         "versions": [one for one in hub.metrics.versions.listing() if _is_in_scope(hub, one["model"])],
     }

@@ -12,7 +12,7 @@ typedef struct {
     int16_t *values; /* [group][row][GROUP] */
     float *steps;    /* [group][row] */
     float *halves;   /* [group][row][2], the sums of 32 inputs that Q4_K's floors multiply */
-    Pair *surplus;   /* [group][row], see winograd.h */
+    Pair *correction;   /* [group][row], see winograd.h */
     long rows;
 } Rounded;
 
@@ -57,7 +57,7 @@ static void round_row(const Rounded *to, long row, const float *x, const Matrix 
         if (m->order) gather_group(x, m->order + group * GROUP, sorted);
         to->steps[at] = round_group(m->order ? sorted : x + group * GROUP, LARGEST_INPUT, to->values + at * GROUP);
 #ifdef WINOGRAD
-        to->surplus[at] = row_surplus(to->values + at * GROUP);
+        to->correction[at] = row_correction(to->values + at * GROUP);
 #endif
         for (int half = 0; with_halves && half < 2; half++) {
             int32_t sum = 0;

@@ -95,7 +95,7 @@ class _Pool:
 class Recording:
     """One forward pass on a fixed number of rows.
 
-    A replay may have fewer. The rest hold leftovers, which matmuls, attention and `in_python` skip.
+    A replay may have fewer. The rest hold leftovers, which matmuls, attention and `run_eagerly` skip.
     """
 
     def __init__(self, library: c.CDLL, rows: int) -> None:
@@ -164,8 +164,8 @@ class Recording:
             self.add_call(self._elementwise, arguments)
         return result
 
-    def in_python(self, function: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
-        """Calls the function now and in every replay, for code that depends on values, as routing to experts does."""
+    def run_eagerly(self, function: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
+        """A graph break: calls the function now and in every replay, for code that reads values, as a router does."""
         if not _recording.get():
             return function(*args, **kwargs)
         with _paused():

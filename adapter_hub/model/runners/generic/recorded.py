@@ -49,12 +49,12 @@ class RecordedDecoder(GenericDecoder):
         x, plan = self._prepare(torch.zeros(1, self._embedding.weight.shape[1]), batch)
         x = x.repeat(1, recording.rows, 1)
         plan = replace(plan, arguments={name: one.repeat(1, recording.rows) for name, one in plan.arguments.items()})
-        in_python = {
-            module: partial(recording.in_python, partial(self._call_dynamic, module, forward))
+        eager = {
+            module: partial(recording.run_eagerly, partial(self._call_dynamic, module, forward))
             for module, forward in dynamic.items()
         }
         with recording.record(self._addresses(plan)):
-            hidden = self._call_model(x, plan, StandIns(self.model, self._forwards | in_python))
+            hidden = self._call_model(x, plan, StandIns(self.model, self._forwards | eager))
         return _RecordedStep(recording, [x, *plan.arguments.values()], hidden)
 
     def _call_dynamic(self, module: nn.Module, own: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:

@@ -1,9 +1,8 @@
-"""The engine's process: python -m adapter_hub.engine_process.worker DESCRIPTOR"""
+"""The engine's process: python -m adapter_hub.engine_process.server DESCRIPTOR"""
 
+import copy
 import gc
 import logging
-import logging.handlers
-import os
 import signal
 import socket
 import sys
@@ -11,7 +10,6 @@ import threading
 from collections.abc import Collection, Iterator
 from contextlib import contextmanager
 from functools import partial
-from typing import Any
 
 from adapter_hub import progress
 from adapter_hub.core.adapters import BaseInfo
@@ -19,6 +17,7 @@ from adapter_hub.core.jobs import Cancel, Job, Progress, Sink
 from adapter_hub.engine.engine import Engine
 from adapter_hub.engine_process.channel import Channel
 from adapter_hub.engine_process.messages import (
+    SECONDS_TO_END,
     Abort,
     Call,
     Forget,
@@ -40,7 +39,7 @@ log = logging.getLogger("adapter_hub.engine_process")  # not __name__, which is 
 _REPORT_SECONDS = 0.1
 
 
-class Worker:
+class EngineServer:
     """Does what the hub's messages ask of an `Engine`, and sends back each step's outputs as one message."""
 
     _engine: Engine  # these two exist once `start` is called
@@ -67,6 +66,11 @@ class Worker:
             case Call():
                 threading.Thread(target=self._answer, args=(message,), name=message.method, daemon=True).start()
 
+    def close(self) -> None:
+        """The step in flight ends, and every job gets an error. Loading is left to end with the process."""
+        if hasattr(self, "_engine"):
+            self._engine.close()
+
     def _submit(self, key: int, job: Job) -> None:
         try:
             with self._cancels_lock:
@@ -76,14 +80,14 @@ class Worker:
 
     def _sink_for(self, key: int, job: Job) -> Sink:
         reports = job.top_logprobs is not None or bool(job.watch_ids)
-        is_plain = False  # from its first token on, when its waits and its cached prefix are known
+        sends_bare_ids = False  # from its first token on, when its waits and its cached prefix are known
 
         def sink(step: Progress) -> None:
-            nonlocal is_plain
-            if is_plain and len(step.tokens) == 1 and not step.finish:
+            nonlocal sends_bare_ids
+            if sends_bare_ids and len(step.tokens) == 1 and not step.finish:
                 return self._unsent.append((key, step.tokens[0].id))
             self._unsent.append((key, step))
-            is_plain = bool(step.tokens) and not reports
+            sends_bare_ids = bool(step.tokens) and not reports
             if step.finish:
                 with self._cancels_lock:
                     del self._cancels[key]
@@ -114,6 +118,7 @@ class Worker:
         gc.collect()
         gc.freeze()  # a full collection over torch's and transformers' objects would stall every stream
         gc.set_threshold(10_000)
+        sys.setswitchinterval(0.001)  # the device thread takes the GIL back from readers several times a step
         return self._engine.info
 
     def prepare_grammars(self, vocabulary: Vocabulary, end_ids: Collection[int]) -> None:
@@ -128,16 +133,17 @@ class Worker:
     def load_unquantized(self) -> BaseInfo:
         return self._loader.load_unquantized()
 
-    def close(self) -> None:
-        self._engine.close()
 
-
-class _LogToHub(logging.handlers.QueueHandler):
+class _LogToHub(logging.Handler):
     """The hub writes the lines, in its own format and above its progress bars."""
 
-    def enqueue(self, record: logging.LogRecord) -> None:
-        channel: Any = self.queue
-        channel.send(record)
+    def __init__(self, channel: Channel) -> None:
+        super().__init__()
+        self._channel = channel
+
+    def emit(self, record: logging.LogRecord) -> None:
+        text = self.format(copy.copy(record))  # with any traceback, which cannot be pickled
+        self._channel.send(logging.makeLogRecord(vars(record) | {"msg": text, "args": None, "exc_info": None}))
 
 
 @contextmanager
@@ -167,16 +173,18 @@ def main() -> None:
     quiet_libraries()
     own = socket.socket(fileno=int(sys.argv[-1]))
     own.set_inheritable(False)  # or a compiler that outlived this process would hide its end from the hub
-    channel: Any = Channel(own)
+    channel = Channel(own)
     logger = logging.getLogger("adapter_hub")
     logger.handlers, logger.propagate = [_LogToHub(channel)], False
     logger.setLevel(logging.INFO)
-    worker = Worker(channel)
+    server = EngineServer(channel)
     with progress.shown_by(partial(_reported, channel)):
         while message := channel.receive():
-            worker.handle(message)
+            server.handle(message)
             del message  # which may hold an adapter's file open
-        os._exit(0)  # loading cannot be stopped in any other way
+    signal.alarm(SECONDS_TO_END)  # so that nothing that hangs from here on can keep the GPU
+    server.close()
+    channel.close()
 
 
 if __name__ == "__main__":
