@@ -1,4 +1,4 @@
-# From the project's root: docker build -f examples/Dockerfile -t adapter-hub:0.2.0 .
+# From the project's root: docker build -f examples/Dockerfile -t adapter-hub:0.3.0 .
 # This file is linted, and its command is tested outside a container. The image itself has not been built.
 FROM python:3.12-slim-bookworm
 

@@ -29,7 +29,7 @@ spec:
           type: RuntimeDefault
       containers:
         - name: hub
-          image: adapter-hub:0.2.0
+          image: adapter-hub:0.3.0
           args:
             - serve
             - --base=$(BASE)
