@@ -39,6 +39,7 @@ static void run_layers(Worker *worker, const void *context) {
     float *scratch = call->scratch + worker->index * call->per_thread;
     const Model *m = s->model;
     long last = m->layer_count - 1, hidden = m->hidden, q = m->heads * m->head_dim;
+    touch_new_blocks(worker, s);
     tabulate_rotation(worker, s);
     for (long layer = 0; layer < last; layer++) {
         store_keys_and_values(worker, s, layer);

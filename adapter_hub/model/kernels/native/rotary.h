@@ -10,6 +10,17 @@ INLINE char *values_at(const Step *s, const Chunk *tile, long block, long layer,
     return keys_at(s, tile, block, layer, kv_head) + bytes_of(s->model->kv_format, BLOCK, s->model->head_dim);
 }
 
+/* A block's first use makes the system clear its pages. Left to the layers, all threads would meet at one page and
+   each clear a copy of it. So they first touch the new blocks side by side, where a key is about to be stored. */
+static void touch_new_blocks(Worker *worker, const Step *s) {
+    const long layers = s->model->layer_count;
+    PHASE(worker, task, s->tile_count * layers) {
+        const Chunk *tile = &s->tiles[task / layers];
+        for (long block = ceil_div(tile->position, BLOCK); block * BLOCK < tile->position + tile->count; block++)
+            *keys_at(s, tile, block, task % layers, 0) = 0;
+    }
+}
+
 /* rotation[row]: the cosines, then the sines */
 static void tabulate_rotation(Worker *worker, const Step *s) {
     long half = s->model->head_dim / 2;
