@@ -36,8 +36,10 @@ OpenBackends = Callable[[Settings], Awaitable[list[Backend]]]
 
 
 async def _once_ready(engine: Engine | EngineClient) -> list[Backend]:
+    ready = asyncio.wrap_future(engine.ready)
+    ready.add_done_callback(lambda done: done.exception())  # or asyncio logs the end of a load that was called off
     try:
-        await asyncio.shield(asyncio.wrap_future(engine.ready))
+        await asyncio.shield(ready)
     except BaseException:
         await asyncio.to_thread(engine.close)  # a thread's loading cannot be stopped, but what it loads is then let go
         raise
