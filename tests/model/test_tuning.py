@@ -95,7 +95,7 @@ def test_a_tile_that_fails_or_is_wrong_is_passed_over_loudly(card, caplog, fault
         if N == 64 and fault == "raised":
             raise RuntimeError("out of resource: shared memory")
         if N == 64:
-            y[:, 0] = 0
+            y[:, 0] += 23  # a usual output; zeroing one that happens to be small would be no fault
 
     card.fault = spoil
     with caplog.at_level(logging.WARNING):
