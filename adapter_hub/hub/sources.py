@@ -177,11 +177,6 @@ class _Refusal(NamedTuple):
     error: HubError
 
 
-def _afresh(error: HubError) -> HubError:
-    """A copy to keep or to raise again. The original's traceback holds its frames, and grows each time."""
-    return type(error)(error.message, error.param)
-
-
 def _for_client(name: str, error: HubError) -> HubError:
     """The error for a client, who may not be meant to know where adapters are kept."""
     if isinstance(error, StillChanging):
@@ -241,7 +236,7 @@ class AdapterSources:
             return False
         failure = self._failures.get(name)
         if failure:
-            raise _afresh(failure)
+            raise failure.copy()
         if name not in self._fetches:
             self._fetches[name] = _start(self._fetch(name))
         return await asyncio.shield(self._fetches[name])
@@ -281,7 +276,7 @@ class AdapterSources:
     async def _register(self, name: str, folder: Folder, files: Files, fetched: Fetched) -> None:
         refusal = self._refusals.get(name)
         if refusal and refusal.stamp == fetched.stamp:
-            raise _afresh(refusal.error)
+            raise refusal.error.copy()
         try:
             async with self._downloading, self._admin.workspace() as workspace:
                 record = await self._admin.register(
@@ -293,7 +288,7 @@ class AdapterSources:
                     fetched=fetched,
                 )
         except (AdapterRefused, BadRequest, TooLarge) as error:
-            self._refusals[name] = _Refusal(fetched.stamp, _afresh(error))
+            self._refusals[name] = _Refusal(fetched.stamp, error.copy())
             raise
         self._may_be_over = True
         log.info("Fetched %s@%s from %s", name, record.version, folder)
